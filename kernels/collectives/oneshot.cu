@@ -1,0 +1,49 @@
+// One-shot all-reduce: each rank sends its whole input to every peer and adds up what it is sent.
+//
+// Buffer on each rank:  [run of 32 packs][source rank][pack]
+// The data is its own flag, and its reader empties the place again. That place is next written two
+// calls later, by a peer that has had our greeting for the call in between.
+#include "collectives/tiles.cuh"
+
+__global__ void __launch_bounds__(MAX_THREADS)
+all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
+                   T* residual_out, int elements, int hidden, float eps, float weight_bias,
+                   int walk, bool aligned, bool fused) {
+  const Message message{elements, hidden, walk, aligned};
+  Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
+
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  wb::phase("send");
+  Packs current = message.load(x, message.tile(0)), next = message.load(x, message.tile(1));
+  const wb::Comm comm = launch.enter();
+  const auto buffer = comm.buffer<Pack>();
+  const auto slots = [&](unsigned index) { return buffer + (index / 32 * comm.size() * 32 + index % 32); };
+
+  const auto send = [&](const Tile& tile, const Packs& packs) {
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      if (tile.count[k] > 0) comm.send_to_peers(slots(tile.index[k]) + comm.rank() * 32, packs.at[k]);
+  };
+
+  // Sends run one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
+  send(message.tile(0), current);
+  for (int step = 0; message.has(step); ++step) {
+    const Tile tile = message.tile(step);
+    send(message.tile(step + 1), next);
+    const Packs later = message.load(x, message.tile(step + 2));
+    const auto operands = epilogue.load(tile);
+
+    wb::phase("receive");
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      if (tile.count[k] > 0) current.at[k] = sum_over_ranks(comm, slots(tile.index[k]), 32, current.at[k]);
+
+    wb::phase("finish");
+    epilogue.finish(step, current, operands);
+    current = next;
+    next = later;
+  }
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}

@@ -1,0 +1,78 @@
+// Two-shot all-reduce: each run of 32 packs has an owner, which adds it up and sends the sum to all.
+// Runs go to the ranks in turn, so all have work even when there is one token.
+//
+// Buffer on each rank:  terms [owned run][source rank][pack],  then sums [pack]
+// The data is its own flag, and its reader empties the place again. That place is next written two
+// calls later, by a peer that has had our greeting for the call in between.
+#include "collectives/tiles.cuh"
+
+__global__ void __launch_bounds__(MAX_THREADS)
+all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
+                   T* residual_out, int elements, int hidden, float eps, float weight_bias,
+                   int walk, bool aligned, bool fused, int term_packs) {
+  const Message message{elements, hidden, walk, aligned};
+  Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
+
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  Packs next = message.load(x, message.tile(0)), scattered = {}, reduced = {};
+  const wb::Comm comm = launch.enter();
+  const auto terms = comm.buffer<Pack>(), sums = terms + term_packs;
+  const auto owner = [&](unsigned index) { return int(index / 32 % comm.size()); };
+  const auto slots = [&](unsigned index) {
+    return terms + (index / 32 / comm.size() * comm.size() * 32 + index % 32);
+  };
+
+  const auto scatter = [&](const Tile& tile, const Packs& packs) {
+    wb::phase("scatter");
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      const int to = owner(tile.index[k]);
+      if (tile.count[k] > 0 && to != comm.rank())
+        comm.send(to, slots(tile.index[k]) + comm.rank() * 32, packs.at[k]);
+    }
+  };
+
+  const auto reduce = [&](const Tile& tile, Packs packs) {
+    wb::phase("reduce");
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      if (tile.count[k] <= 0 || owner(tile.index[k]) != comm.rank()) continue;
+      packs.at[k] = sum_over_ranks(comm, slots(tile.index[k]), 32, packs.at[k]);
+      comm.send_to_peers(sums + tile.index[k], packs.at[k]);
+    }
+    return packs;
+  };
+
+  const auto gather = [&](const Tile& tile, Packs packs) {
+    wb::phase("gather");
+    comm.receive(packs.at, [&](int k) WB_LAMBDA {
+      const int from = owner(tile.index[k]);
+      return wb::Expected{tile.count[k] > 0 && from != comm.rank() ? from : -1, sums + tile.index[k]};
+    });
+    wb::phase("finish");
+    return packs;
+  };
+
+  if (walk == ONE_TILE) {
+    const Tile tile = message.tile(0);
+    scatter(tile, next);
+    const auto operands = epilogue.load(tile);
+    const Packs total = gather(tile, reduce(tile, next));
+    if (message.has(0)) epilogue.finish(0, total, operands);
+  } else {
+    // Each hop runs one tile ahead of the next, so that a poll seldom has to be repeated.
+    for (int step = -2; message.has(max(step, 0)); ++step) {
+      const Packs current = next;
+      scatter(message.tile(step + 2), current);
+      next = message.load(x, message.tile(step + 3));
+      const auto operands = epilogue.load(message.tile(step));
+      const Packs owned = reduce(message.tile(step + 1), scattered);
+      if (step >= 0) epilogue.finish(step, gather(message.tile(step), reduced), operands);
+      scattered = current;
+      reduced = owned;
+    }
+  }
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}

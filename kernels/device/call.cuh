@@ -1,0 +1,125 @@
+// One call of a collective: its epoch, its greeting, and waits that end.
+//
+// Header on each rank:  [epoch][calls begun][a peer failed][we failed][greetings: epoch % 2][source][flags]
+//
+// On entering, a rank greets every peer with the epoch and the call's signature, and it does not
+// leave before it has every peer's greeting. So a peer is at most one call ahead, and a greeting
+// for call n + 1 proves that its sender is done with call n: two buffers are enough for anything.
+#pragma once
+#include "device/failure.cuh"
+#include "device/launch.cuh"
+
+namespace wb {
+
+constexpr int FLAG_COUNT = 32768;
+
+namespace detail {
+
+// The epoch is the top 44 bits of a word. Leaving blocks add up to one TICK in the bits below, so
+// it moves on just when the last has left, and it wraps by itself.
+constexpr u64 TICK = 1ull << 20;
+
+// In words of 8 bytes; what different threads poll is on different cache lines.
+constexpr int EPOCH = 0, BEGUN = 16, PEER_FAILED = 32, WE_FAILED = 33, GREETINGS = 48;
+constexpr int FLAGS = GREETINGS + 2 * 64;
+
+class Call : public Launch {
+ public:
+  WB_VERB explicit Call(const Launch& launch) : Launch(launch) {
+    clock = load<Order::relaxed>(header(EPOCH), self()) & ~(TICK - 1);
+    if (blockIdx.x != 0) return;
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x) {
+      if (peer == rank()) begun = fetch_add(header(BEGUN), self(), TICK);
+      else store<Order::relaxed>(greeting_from(rank()), in_world(peer), greeting());
+    }
+  }
+
+  // How many calls the group has finished, modulo 2^32.
+  WB_VERB u32 epoch() const { return u32(clock / TICK); }
+
+  // Polls until ready() is true or the world has failed. `peer` is who gets the blame.
+  template <class Ready>
+  WB_VERB void wait_until(int peer, Ready ready, Site site = {}) const {
+    u64 since = 0;
+    for (u32 polls = 1; !ready(); ++polls) {
+      if (!pause(polls, peer, site)) continue;
+      if (since == 0) since = nanoseconds();
+      if (must_give_up(*this, peer, since, site)) return;
+    }
+  }
+
+  // Returns once `peer` has entered this call, and so has finished all that it launched before.
+  WB_VERB void wait_for_greeting(int peer, Site site = {}) const {
+    u64 heard;
+    wait_until(peer, [&]() WB_LAMBDA {
+      heard = load<Order::relaxed>(greeting_from(peer), self());
+      return u32(heard) == u32(greeting());
+    }, site);
+    if (u32(heard) == u32(greeting()) && heard != greeting())
+      fail(*this, Reason::mismatch, peer, heard >> 32, site);
+  }
+
+  // Every thread calls this once, last.
+  WB_VERB void leave(Site site = {}) const {
+    __syncthreads();  // all of the block have read the epoch before it can move on
+    if (threadIdx.x == 0) fetch_add(header(EPOCH), self(), blockIdx.x ? 1 : TICK - (gridDim.x - 1));
+    if (blockIdx.x != 0) return;
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x) {
+      if (peer != rank()) wait_for_greeting(peer, site);
+      // A second launch of this group began before the first had left.
+      else if (begun != clock) fail(*this, Reason::overlap, peer, 0, site);
+    }
+  }
+
+ protected:
+  u64 clock;  // the epoch, still in the top bits
+
+  WB_VERB int self() const { return in_world(rank()); }
+  WB_VERB Symmetric<u64> header(int word) const {
+    return Symmetric<u64>{&group.header, 0, 0, long(group.header.bytes)} + word;
+  }
+
+ private:
+  u64 begun = 0;
+
+  // Odd, so that a fresh header holds no greeting.
+  WB_VERB u64 greeting() const { return group.signature << 32 | (epoch() * 2 + 1); }
+  WB_VERB Symmetric<u64> greeting_from(int peer) const {
+    return header(GREETINGS + epoch() % 2 * 64 + peer);
+  }
+
+  // These two take the call by value, which keeps the caller's copy in registers.
+  WB_COLD static void fail(Call call, Reason reason, int peer, u32 theirs, Site site) {
+    if (fetch_add(call.header(WE_FAILED), call.self(), 1) != 0) return;
+    record_failure(call.group.failures, call.self(), reason, call.rank(), peer,
+                   u32(call.group.signature), theirs, site);
+    for (int other = 0; other < call.size(); ++other)
+      if (other != call.rank()) store<Order::relaxed>(call.header(PEER_FAILED), call.in_world(other), 1ull);
+  }
+
+  WB_COLD static bool must_give_up(Call call, int peer, u64 since, Site site) {
+    if (load<Order::relaxed>(call.header(WE_FAILED), call.self())) return true;
+    // The awaited peer may itself be stuck: blame one that is in another call, or never came.
+    Reason reason = Reason::timeout;
+    u32 theirs = 0;
+    for (int other = call.size() - 1; other >= 0 && reason != Reason::mismatch; --other) {
+      if (other == call.rank()) continue;
+      const u64 heard = load<Order::relaxed>(call.greeting_from(other), call.self());
+      if (heard == call.greeting()) continue;
+      peer = other;
+      theirs = heard >> 32;
+      if (u32(heard) == u32(call.greeting())) reason = Reason::mismatch;
+    }
+    const bool expired = has_passed(since, call.group.timeout);
+    if (reason == Reason::mismatch || expired || load<Order::relaxed>(call.header(PEER_FAILED), call.self())) {
+      if (reason == Reason::timeout && !expired) reason = Reason::peer_failed;
+      fail(call, reason, peer, theirs, site);
+      return true;
+    }
+    // Another group's failure ends this wait too. Host memory is far, so look late.
+    return has_passed(since, 1000000) && any_failure(call.group.failures);
+  }
+};
+
+}  // namespace detail
+}  // namespace wb

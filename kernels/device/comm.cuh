@@ -1,0 +1,172 @@
+// The verbs of a collective. A rank writes to its peers and reads only its own memory.
+#pragma once
+#include "device/call.cuh"
+
+namespace wb {
+
+// Where Comm::receive finds a pack, and who sends it. With peer < 0 there is nothing to receive.
+struct Expected {
+  int peer;
+  Symmetric<Pack> at;
+};
+
+class Comm : public detail::Call {
+ public:
+  using Call::Call;
+
+  // The workspace has two halves. Each call gets the one that the call before did not use, which a
+  // peer that is one call ahead will not write to.
+  template <class T>
+  WB_VERB Symmetric<T> buffer() const {
+    return half<T>(epoch() % 2);
+  }
+
+  // The same half in every call, for a protocol that makes reuse safe by itself.
+  template <class T>
+  WB_VERB Symmetric<T> workspace() const {
+    return half<T>(0);
+  }
+
+  // ---- Verbs that all threads of a block call together ----
+
+  // Copies `count` elements to `peer`. They may land late, and in any order, until a signal.
+  template <class T>
+  WB_VERB void put(int peer, Symmetric<T> to, const T* from, long count) const {
+    copy<T>(u64(from) | to.offset, count, [&](auto unit, long i) WB_LAMBDA {
+      return reinterpret_cast<const decltype(unit)*>(from)[i];
+    }, [&](auto value, long i) WB_LAMBDA {
+      store(peer, to.template as<decltype(value)>() + i, value);
+    });
+  }
+
+  // Copies `count` elements out of this rank's workspace.
+  template <class T>
+  WB_VERB void get(T* to, Symmetric<T> from, long count) const {
+    copy<T>(u64(to) | from.offset, count, [&](auto unit, long i) WB_LAMBDA {
+      return load(from.template as<decltype(unit)>() + i);
+    }, [&](auto value, long i) WB_LAMBDA {
+      reinterpret_cast<decltype(value)*>(to)[i] = value;
+    });
+  }
+
+  // Tells the block with the same index on `peer` that all that this block did so far is done.
+  // A channel carries one signal a call, for each pair of blocks.
+  WB_VERB void signal(int peer, int channel = 0) const {
+    __syncthreads();  // the whole block's accesses come before the release
+    if (threadIdx.x == 0) raise<Order::release>(peer, channel);
+  }
+
+  // Orders what `peer` did before its signal ahead of what this block does next.
+  WB_VERB void wait(int peer, int channel = 0, Site site = {}) const {
+    if (threadIdx.x == 0) wait_for_flag<Order::acquire>(peer, channel, site);
+    __syncthreads();  // the acquire comes before the whole block's accesses
+  }
+
+  // ---- Verbs of one thread ----
+
+  template <Order ORDER = Order::plain, class T>
+  WB_VERB void store(int peer, Symmetric<T> to, T value) const {
+    static_assert(ORDER != Order::acquire, "a store cannot acquire");
+    static_assert(ORDER == Order::plain || sizeof(T) >= 4, "an ordered store has 4, 8 or 16 bytes");
+    detail::store<ORDER>(to, in_world(peer), value);
+  }
+
+  template <Order ORDER = Order::plain, class T>
+  WB_VERB T load(Symmetric<T> from) const {
+    static_assert(ORDER != Order::release, "a load cannot release");
+    static_assert(ORDER == Order::plain || sizeof(T) >= 4, "an ordered load has 4, 8 or 16 bytes");
+    return detail::load<ORDER>(from, self());
+  }
+
+  // The flags behind signal and wait. One holds the epoch, so it never needs clearing.
+  template <Order ORDER>
+  WB_VERB void raise(int peer, int channel = 0) const {
+    store<ORDER>(peer, flag(rank(), channel), clock + 1);
+  }
+
+  template <Order ORDER>
+  WB_VERB void wait_for_flag(int peer, int channel = 0, Site site = {}) const {
+    wait_until(peer, [&]() WB_LAMBDA {
+      // The peer may have raised it again in the next call.
+      return ((load<ORDER>(flag(peer, channel)) - (clock + 1)) & ~detail::TICK) == 0;
+    }, site);
+  }
+
+  // Sends 16- or 32-bit floats that are their own flag: no fence, one hop. A word travels inverted,
+  // and zero means that it has not arrived. The one word that would travel as zero is NaN in every
+  // float type, and becomes another NaN. `to` must be zero, as receive leaves it.
+  WB_VERB void send(int peer, Symmetric<Pack> to, const Pack& pack) const {
+    store<Order::relaxed>(peer, to, to_wire(pack));
+  }
+
+  WB_VERB void send_to_peers(Symmetric<Pack> to, const Pack& pack) const {
+#pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
+    for (int peer = 0; peer < size(); ++peer)
+      if (peer != rank()) send(peer, to, pack);
+  }
+
+  // Waits for all the packs that expected(0 .. N - 1) name, and empties their places.
+  template <int N, class Where>
+  WB_VERB void receive(Pack (&packs)[N], Where expected, Site site = {}) const {
+    int late = -1;
+#pragma unroll
+    for (int i = 0; i < N; ++i)  // a pack that stays here loses the same NaN as it does elsewhere
+      packs[i] = expected(i).peer < 0 ? to_wire(packs[i]) : load<Order::relaxed>(expected(i).at);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (!has_arrived(packs[i])) late = expected(i).peer;
+    if (late >= 0) {
+      wait_until(late, [&]() WB_LAMBDA {
+        bool all = true;
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          if (!has_arrived(packs[i])) packs[i] = load<Order::relaxed>(expected(i).at);
+#pragma unroll
+        for (int i = 0; i < N; ++i) all &= has_arrived(packs[i]);
+        return all;
+      }, site);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (expected(i).peer >= 0) detail::clear_received(expected(i).at, self());
+#pragma unroll
+      for (u32& word : packs[i].word) word = ~word;
+    }
+  }
+
+ private:
+  template <class T>
+  WB_VERB Symmetric<T> half(int which) const {
+    const long bytes = group.workspace.bytes / 2, first = which ? bytes : 0;
+    return {&group.workspace, first, first, first + bytes};
+  }
+
+  WB_VERB Symmetric<u64> flag(int source, int channel) const {
+    return header(detail::FLAGS) + (long(channel) * gridDim.x + blockIdx.x) * size() + source;
+  }
+
+  WB_VERB static Pack to_wire(Pack pack) {
+#pragma unroll
+    for (u32& word : pack.word) word = max(~word, 1u);
+    return pack;
+  }
+
+  // Only single words are stored atomically, so each must be there.
+  WB_VERB static bool has_arrived(const Pack& pack) {
+    return min(min(pack.word[0], pack.word[1]), min(pack.word[2], pack.word[3])) != 0;
+  }
+
+  // Moves packs where both ends are aligned, and elements for the rest.
+  template <class T, class Read, class Write>
+  WB_VERB static void copy(u64 address_bits, long count, Read read, Write write) {
+    const bool aligned = address_bits % sizeof(Pack) == 0 && sizeof(Pack) % sizeof(T) == 0;
+    const long packs = aligned ? count * sizeof(T) / sizeof(Pack) : 0;
+    for (long i = threadIdx.x; i < packs; i += blockDim.x) write(read(Pack{}, i), i);
+    for (long i = packs * sizeof(Pack) / sizeof(T) + threadIdx.x; i < count; i += blockDim.x)
+      write(read(T{}, i), i);
+  }
+};
+
+WB_VERB Comm Launch::enter() const { return Comm(*this); }
+
+}  // namespace wb

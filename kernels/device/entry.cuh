@@ -1,0 +1,61 @@
+// The real entry point. It picks out this rank's arguments and calls the kernel with them.
+// workbench/runtime/source.py puts this file before every kernel, and writes the call after it.
+#pragma once
+#include "device/cluster.cuh"
+#include "device/comm.cuh"
+
+#ifdef WB_EMULATED
+#define WB_ENTRY(name, ...) \
+  extern "C" __attribute__((visibility("default"))) void wb_entry(const wb::Parameters& parameters)
+#else
+#define WB_ENTRY(name, ...) \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name( \
+      const __grid_constant__ wb::Parameters parameters)
+#endif
+
+namespace wb::detail {
+
+WB_VERB void* as_pointer(u64 argument) {
+#ifdef WB_EMULATED
+  return reinterpret_cast<void*>(argument);
+#else
+  return __cvta_global_to_generic(argument);
+#endif
+}
+
+// For a kernel whose first parameter is a Launch.
+template <class Kernel>
+WB_VERB void run_launch(const Parameters& parameters, Site, Kernel kernel) {
+  const RankParameters& own = parameters.ranks[WB_LOCAL_RANKS > 1 ? blockIdx.z : 0];
+  hold_back(own.delay);
+#ifdef WB_TIMELINE
+  if (threadIdx.x == 0) pen() = {static_cast<Mark*>(as_pointer(own.timeline)) + blockIdx.x * MARKS, 0};
+#endif
+  phase("start");
+  Launch launch(parameters.group, own);
+  kernel(launch, own.arguments);
+  phase("");
+}
+
+// For a kernel that does not communicate.
+template <class Kernel>
+WB_VERB void run_alone(const Parameters& parameters, Site site, Kernel kernel) {
+  run_launch(parameters, site, [&](Launch& launch, const u64* arguments) WB_LAMBDA {
+    launch.wait_for_predecessor();  // earlier launches are done with the tensors
+    launch.release_successor();
+    kernel(launch, arguments);
+  });
+}
+
+// For a kernel whose first parameter is a Comm.
+template <class Kernel>
+WB_VERB void run_comm(const Parameters& parameters, Site site, Kernel kernel) {
+  run_alone(parameters, site, [&](Launch& launch, const u64* arguments) WB_LAMBDA {
+    Comm comm = launch.enter();
+    kernel(comm, arguments);
+    phase("leave");
+    comm.leave(site);
+  });
+}
+
+}  // namespace wb::detail

@@ -1,0 +1,82 @@
+// What a launch tells its kernel, and programmatic dependent launch (PDL).
+// workbench/runtime/launch.py packs these structs.
+#pragma once
+#include "device/clock.cuh"
+#include "device/memory.cuh"
+
+namespace wb {
+
+struct GroupParameters {
+  u64 size, stride;  // rank p of the group is rank first + p * stride of the world
+  u64 signature;     // of the call: operation, size, algorithm and grid
+  u64 timeout;       // nanoseconds
+  u64 failures;      // address of the Failures, in host memory
+  u64 has_room;      // whether a PDL successor fits beside this launch
+  Window header, workspace;
+};
+
+struct RankParameters {
+  u64 rank, first;
+  u64 delay;     // nanoseconds
+  u64 timeline;  // address of this rank's marks
+  u64 arguments[WB_ARGUMENTS];
+};
+
+struct Parameters {
+  GroupParameters group;
+  RankParameters ranks[WB_LOCAL_RANKS];  // by blockIdx.z
+};
+
+class Comm;
+
+// The first parameter of a kernel that opens and closes its call itself, to overlap work with that.
+class Launch {
+ public:
+  WB_VERB Launch(const GroupParameters& group, const RankParameters& own) : group(group), own(own) {}
+
+  WB_VERB int rank() const { return int(own.rank); }
+  WB_VERB int size() const {
+#ifdef WB_EMULATED
+    return int(group.size);
+#else
+    return WB_RANKS;
+#endif
+  }
+
+  // Orders everything that earlier launches on this rank did before what this thread does next.
+  // Under PDL, no tensor or workspace may be touched before it.
+  WB_VERB void wait_for_predecessor() const {
+#if defined(WB_EMULATED)
+    wb_wait_for_predecessor();
+#elif __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+
+  // Lets the next launch start and run up to its own wait, if there is room for it.
+  WB_VERB void release_successor() const {
+#if defined(WB_EMULATED)
+    wb_release_successor();
+#elif __CUDA_ARCH__ >= 900
+    if (group.has_room) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+
+  // Every thread calls this once, after the wait, and later leave() on the result.
+  WB_VERB Comm enter() const;
+
+ protected:
+  const GroupParameters& group;
+  const RankParameters& own;
+
+  WB_VERB int in_world(int member) const {
+#ifdef WB_EMULATED
+    wb_require_peer(member, size());
+#else
+    if (WB_RANKS == WB_WORLD) return member;
+#endif
+    return int(own.first) + member * int(group.stride);
+  }
+};
+
+}  // namespace wb

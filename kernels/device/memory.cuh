@@ -1,0 +1,140 @@
+// Symmetric memory: addresses that mean the same place on every rank, and the accesses to them.
+// Every ordered access has system scope, since the other side may be another GPU.
+#pragma once
+#include "device/packed.cuh"
+
+namespace wb {
+
+// One symmetric allocation, as the launch describes it (workbench/runtime/window.py).
+struct Window {
+  u64 bytes;
+  u64 base[WB_WORLD];  // by rank in the world
+};
+
+// A pointer into a window. It has no `*`: verbs take it together with the rank that is meant.
+template <class T>
+struct Symmetric {
+  const Window* window;
+  long offset;
+  long first, last;  // the bytes that it may reach; only the emulator looks
+
+  WB_VERB Symmetric operator+(long count) const {
+    return {window, offset + count * long(sizeof(T)), first, last};
+  }
+  template <class U>
+  WB_VERB Symmetric<U> as() const {
+    return {window, offset, first, last};
+  }
+};
+
+// As in C++. A plain access may not race with anything; the others may race with each other.
+enum class Order { plain, relaxed, acquire, release };
+
+namespace detail {
+
+#ifdef WB_EMULATED
+
+template <class T>
+WB_VERB wb_place place(Symmetric<T> at, int owner) {
+  return {at.window->base[owner], at.offset, at.first, at.last, owner, sizeof(T), alignof(T)};
+}
+template <Order ORDER, class T>
+WB_VERB T load(Symmetric<T> at, int owner) {
+  T value;
+  wb_load(place(at, owner), int(ORDER), &value);
+  return value;
+}
+template <Order ORDER, class T>
+WB_VERB void store(Symmetric<T> at, int owner, T value) {
+  wb_store(place(at, owner), int(ORDER), &value);
+}
+WB_VERB void clear_received(Symmetric<Pack> at, int owner) { wb_clear_received(place(at, owner)); }
+WB_VERB u64 fetch_add(Symmetric<u64> at, int owner, u64 amount) {
+  return wb_fetch_add(place(at, owner), amount);
+}
+
+#else
+
+template <class T>
+WB_VERB T* address(Symmetric<T> at, int owner) {
+  return static_cast<T*>(__cvta_global_to_generic(at.window->base[owner] + at.offset));
+}
+
+template <Order ORDER, class T>
+WB_VERB T load(Symmetric<T> at, int owner) {
+  const u64 from = at.window->base[owner] + at.offset;
+  if constexpr (ORDER == Order::plain) {
+    return *address(at, owner);
+  } else if constexpr (sizeof(T) == 16) {
+    static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
+    Pack pack;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(from) : "memory");
+    return bit_cast<T>(pack);
+  } else if constexpr (sizeof(T) == 8) {
+    u64 bits;
+    if constexpr (ORDER == Order::acquire)
+      asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(bits) : "l"(from) : "memory");
+    else
+      asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(bits) : "l"(from) : "memory");
+    return bit_cast<T>(bits);
+  } else {
+    u32 bits;
+    if constexpr (ORDER == Order::acquire)
+      asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+    else
+      asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+    return bit_cast<T>(bits);
+  }
+}
+
+template <Order ORDER, class T>
+WB_VERB void store(Symmetric<T> at, int owner, T value) {
+  const u64 to = at.window->base[owner] + at.offset;
+  if constexpr (ORDER == Order::plain) {
+    *address(at, owner) = value;
+  } else if constexpr (sizeof(T) == 16) {
+    static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
+    const Pack pack = bit_cast<Pack>(value);
+    asm volatile("st.relaxed.sys.global.v4.u32 [%4], {%0, %1, %2, %3};"
+                 :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
+                    "l"(to) : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    const u64 bits = bit_cast<u64>(value);
+    if constexpr (ORDER == Order::release)
+      asm volatile("st.release.sys.global.u64 [%1], %0;" :: "l"(bits), "l"(to) : "memory");
+    else
+      asm volatile("st.relaxed.sys.global.u64 [%1], %0;" :: "l"(bits), "l"(to) : "memory");
+  } else {
+    const u32 bits = bit_cast<u32>(value);
+    if constexpr (ORDER == Order::release)
+      asm volatile("st.release.sys.global.u32 [%1], %0;" :: "r"(bits), "l"(to) : "memory");
+    else
+      asm volatile("st.relaxed.sys.global.u32 [%1], %0;" :: "r"(bits), "l"(to) : "memory");
+  }
+}
+
+// Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's store.
+WB_VERB void clear_received(Symmetric<Pack> at, int owner) { *address(at, owner) = Pack{}; }
+
+// Relaxed, and only on the caller's own rank.
+WB_VERB u64 fetch_add(Symmetric<u64> at, int owner, u64 amount) {
+  return atomicAdd(address(at, owner), amount);
+}
+
+#endif
+
+}  // namespace detail
+
+// Orders this thread's earlier accesses, and those that a barrier put before them, ahead of its
+// later ones, as every rank sees them.
+WB_VERB void fence() {
+#ifdef WB_EMULATED
+  __threadfence_system();
+#else
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
+}
+
+}  // namespace wb

@@ -1,0 +1,92 @@
+// Sixteen bytes, the widest access that a thread makes, and its elements as floats.
+#pragma once
+#include "device/platform.cuh"
+
+namespace wb {
+
+struct alignas(16) Pack {
+  u32 word[4];
+};
+
+template <class T>
+constexpr int PER_PACK = sizeof(Pack) / sizeof(T);
+
+template <class T>
+struct Floats {
+  float at[PER_PACK<T>];
+};
+
+namespace detail {
+
+WB_VERB void widen(const float*, u32 word, float* to) { to[0] = __uint_as_float(word); }
+WB_VERB void widen(const __nv_bfloat16*, u32 word, float* to) {
+  to[0] = __uint_as_float(word << 16);
+  to[1] = __uint_as_float(word & 0xffff0000u);
+}
+WB_VERB void widen(const __half*, u32 word, float* to) {
+  const float2 pair = __half22float2(bit_cast<__half2>(word));
+  to[0] = pair.x;
+  to[1] = pair.y;
+}
+
+WB_VERB u32 narrow(const float*, const float* from) { return __float_as_uint(from[0]); }
+WB_VERB u32 narrow(const __nv_bfloat16*, const float* from) {
+  return bit_cast<u32>(__floats2bfloat162_rn(from[0], from[1]));
+}
+WB_VERB u32 narrow(const __half*, const float* from) {
+  return bit_cast<u32>(__floats2half2_rn(from[0], from[1]));
+}
+
+template <int BYTES> struct Unsigned;
+template <> struct Unsigned<1> { using type = uint8_t; };
+template <> struct Unsigned<2> { using type = uint16_t; };
+template <> struct Unsigned<4> { using type = u32; };
+
+}  // namespace detail
+
+template <class T>
+WB_VERB Floats<T> to_floats(const Pack& pack) {
+  Floats<T> floats;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) detail::widen((T*)nullptr, pack.word[w], floats.at + w * (4 / sizeof(T)));
+  return floats;
+}
+
+// Rounds to nearest, ties to even.
+template <class T>
+WB_VERB Pack to_pack(const Floats<T>& floats) {
+  Pack pack;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) pack.word[w] = detail::narrow((T*)nullptr, floats.at + w * (4 / sizeof(T)));
+  return pack;
+}
+
+// The first `count` elements at `from`, padded with zeros. `whole` promises that a pack is either
+// all there, at an aligned address, or not there at all. T has 1, 2 or 4 bytes.
+template <class T>
+WB_VERB Pack load_pack(const T* from, int count, bool whole) {
+  Pack pack = {};
+  if (whole) {
+    if (count > 0) pack = *reinterpret_cast<const Pack*>(from);
+    return pack;
+  }
+  const auto* bits = reinterpret_cast<const typename detail::Unsigned<sizeof(T)>::type*>(from);
+#pragma unroll
+  for (int i = 0; i < PER_PACK<T>; ++i)
+    if (i < count) pack.word[i * sizeof(T) / 4] |= u32(bits[i]) << (i * sizeof(T) % 4 * 8);
+  return pack;
+}
+
+template <class T>
+WB_VERB void store_pack(T* to, const Pack& pack, int count, bool whole) {
+  if (whole) {
+    if (count > 0) *reinterpret_cast<Pack*>(to) = pack;
+    return;
+  }
+  auto* bits = reinterpret_cast<typename detail::Unsigned<sizeof(T)>::type*>(to);
+#pragma unroll
+  for (int i = 0; i < PER_PACK<T>; ++i)
+    if (i < count) bits[i] = pack.word[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
+}
+
+}  // namespace wb

@@ -1,0 +1,54 @@
+// What differs between NVRTC and the emulator's host compiler before any verb is defined.
+#pragma once
+
+#ifdef WB_EMULATED
+#include "emulator/cuda.h"
+#else
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define WB_VERB __device__ __forceinline__
+#define WB_LAMBDA
+#define WB_COLD __device__ __noinline__
+#endif
+
+// NVRTC has no <cstdint>. These match glibc's, so a kernel may use them on both backends.
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+
+namespace wb {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+// Where a verb was called from. As a default argument it picks up the caller's line.
+struct Site {
+  const char* file;
+  int line;
+  WB_VERB Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      : file(file), line(line) {}
+};
+
+template <class Int>
+WB_VERB constexpr Int ceil_div(Int value, Int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class To, class From>
+WB_VERB To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
+  To to;
+#ifdef WB_EMULATED
+  __builtin_memcpy(&to, &from, sizeof to);
+#else
+  memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+}  // namespace wb

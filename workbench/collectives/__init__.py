@@ -1,0 +1,1 @@
+"""The collectives: each validates its arguments, chooses a configuration and launches."""

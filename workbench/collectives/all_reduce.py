@@ -1,0 +1,163 @@
+"""All-reduce, alone and fused with a residual add and an RMS norm."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.collectives.sum_config import PACK_BYTES
+from workbench.collectives.sum_plan import Problem, plan_pieces
+from workbench.runtime import tensors
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.group import Group, require_group
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.tensors import Tensors
+
+ALGORITHMS = ("auto", "oneshot", "twoshot")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Normed(NamedTuple):
+    normed: Tensors
+    new_residual: Tensors
+
+
+def all_reduce(
+    group: Group,
+    x: Tensors,
+    *,
+    op: str = "sum",
+    algorithm: str = "auto",
+    out: Tensors | None = None,
+    kernel: Kernel | None = None,
+) -> Tensors:
+    """The sum of every rank's `x`: added in float32 in rank order, and rounded once.
+
+    `out` may be `x`. `kernel` is an edited copy of a built-in kernel, to run in its place.
+    """
+    inputs = tensors.uniform(require_group(group), "x", x)
+    tensors.require_choice("op", op, ("sum",))
+    tensors.require_choice("x's dtype", inputs[0].dtype, FLOATS)
+    outputs = tensors.output(group, "out", out, inputs[0].shape, inputs[0].dtype)
+    if out is not None:
+        tensors.require_apart({"out": outputs}, {"x": inputs}, in_place=("x",))
+    _launch_sum(group, "all_reduce", algorithm, kernel, inputs, outputs)
+    return tensors.like_input(outputs, x)
+
+
+def all_reduce_rmsnorm(
+    group: Group,
+    x: Tensors,
+    weight: Tensors,
+    *,
+    residual: Tensors | None = None,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    algorithm: str = "auto",
+    out: Tensors | None = None,
+    residual_out: Tensors | None = None,
+    kernel: Kernel | None = None,
+) -> Normed:
+    """All-reduce `x`, add `residual`, and apply an RMS norm with gain `weight + weight_bias`.
+
+    `x` and `residual` are [tokens, hidden]; `weight` is [hidden], in x's dtype or float32.
+    `out` and `residual_out` may each be `x` or `residual`.
+    """
+    inputs = tensors.uniform(require_group(group), "x", x)
+    shape, dtype = inputs[0].shape, inputs[0].dtype
+    tensors.require_choice("x's dtype", dtype, FLOATS)
+    if len(shape) != 2 or shape[1] == 0:
+        raise InvalidArgument(f"x must be [tokens, hidden] with hidden > 0, not {list(shape)}.")
+    weights = tensors.per_rank(group, "weight", weight, shared=True)
+    weight_dtype = torch.float32 if weights[0].dtype == torch.float32 else dtype
+    tensors.require_like("weight", weights, shape[1:], weight_dtype)
+    residuals = None
+    if residual is not None:
+        residuals = tensors.per_rank(group, "residual", residual)
+        tensors.require_like("residual", residuals, shape, dtype)
+    for name, value, least in (("eps", eps, 0.0), ("weight_bias", weight_bias, -math.inf)):
+        if not isinstance(value, Real) or not math.isfinite(value) or value < least:
+            kind = "a finite number" + (" of at least 0" if least == 0 else "")
+            raise InvalidArgument(f"{name} must be {kind}, not {value!r}.")
+    normed = tensors.output(group, "out", out, shape, dtype)
+    summed = tensors.output(group, "residual_out", residual_out, shape, dtype)
+    if out is not None or residual_out is not None:
+        tensors.require_apart(
+            {"out": normed, "residual_out": summed},
+            {"x": inputs, "residual": residuals, "weight": weights},
+            in_place=("x", "residual"),
+        )
+    norm = _Norm(residuals, weights, summed, float(eps), float(weight_bias))
+    _launch_sum(group, "all_reduce_rmsnorm", algorithm, kernel, inputs, normed, norm)
+    return Normed(tensors.like_input(normed, x), tensors.like_input(summed, x))
+
+
+class _Norm(NamedTuple):
+    residual: list[Tensor] | None = None
+    weight: list[Tensor] | None = None
+    residual_out: list[Tensor] | None = None
+    eps: float = 0.0
+    weight_bias: float = 0.0
+
+
+_NO_NORM = _Norm()
+
+
+def _algorithm_of(kernel: object, asked: str) -> str:
+    for algorithm in ALGORITHMS[1:]:
+        original = Kernel.builtin(algorithm).parsed
+        if (
+            isinstance(kernel, Kernel)
+            and (kernel.name, kernel.parsed.parameters) == (original.name, original.parameters)
+            and asked in ("auto", algorithm)
+        ):
+            return algorithm
+    raise InvalidArgument(
+        f"kernel must keep the name and parameters of Kernel.builtin('oneshot') or of "
+        f"Kernel.builtin('twoshot'), and match algorithm={asked!r}; got {kernel!r}."
+    )
+
+
+def _launch_sum(
+    group: Group,
+    operation: str,
+    algorithm: str,
+    kernel: Kernel | None,
+    x: list[Tensor],
+    out: list[Tensor],
+    norm: _Norm = _NO_NORM,
+) -> None:
+    tensors.require_choice("algorithm", algorithm, ALGORITHMS)
+    if kernel is not None:
+        algorithm = _algorithm_of(kernel, algorithm)
+    first = x[0]
+    hidden = first.shape[1] if norm.weight else None
+    address_bits = (hidden or first.numel()) * first.element_size()
+    for column in (x, out, norm.residual, norm.weight, norm.residual_out):
+        for tensor in column or ():
+            address_bits |= tensor.data_ptr()
+    problem = Problem(
+        operation,
+        algorithm,
+        first.numel(),
+        hidden,
+        first.dtype,
+        (norm.weight or x)[0].dtype,
+        address_bits % PACK_BYTES == 0,
+        kernel,
+    )
+    for piece in group.planned(problem, lambda: plan_pieces(group, problem)):
+        piece.plan.launch(
+            piece.of(x),
+            piece.of(norm.residual),
+            norm.weight,
+            piece.of(out),
+            piece.of(norm.residual_out),
+            piece.elements,
+            piece.hidden,
+            norm.eps,
+            norm.weight_bias,
+            *piece.trailing,
+        )

@@ -1,0 +1,97 @@
+"""What a world needs from a backend, and the records that pass between them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from workbench.runtime.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.runtime.launch import Call
+    from workbench.runtime.source import Define, Source
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One rank's share of its device, for a kernel whose blocks all have to be resident."""
+
+    multiprocessors: int
+    threads: int  # the most that a block should have
+    cluster: int  # the most blocks that a cluster can have
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel with all that is fixed when it is compiled."""
+
+    source: Source
+    defines: tuple[tuple[str, Define], ...]
+    constants: tuple[tuple[str, int], ...]  # the emulator takes these at run time
+    ranks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+
+
+@dataclass(eq=False)
+class Window:
+    """A symmetric allocation: the same number of bytes on every rank, zero at first."""
+
+    nbytes: int
+    bases: Sequence[int]  # by rank in the world
+    local: Sequence[torch.Tensor]  # the local ranks' bytes
+    keep_alive: list[object] = field(default_factory=list)
+
+
+class Backend(ABC):
+    name: str
+    topology: str
+    device_name: str
+    devices: list[torch.device]  # of the local ranks
+    fault: WorkbenchError | None = None  # what stopped a kernel, until reset
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Window: ...
+
+    @abstractmethod
+    def host_memory(self, nbytes: int) -> torch.Tensor:
+        """Zeroed bytes that kernels can write while the host reads them."""
+
+    @abstractmethod
+    def budget(self, sharers: int) -> Budget:
+        """What a rank may use when `sharers` groups can be in flight."""
+
+    @abstractmethod
+    def resident_blocks(self, variant: Variant, sharers: int) -> int:
+        """How many blocks of `variant` each rank can keep resident. Compiles it if need be."""
+
+    @abstractmethod
+    def submit(self, call: Call) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def explain_failure(self) -> str:
+        """More about the last failure than the kernels' own records say."""
+        return ""
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def rank_streams(self) -> Iterator[None]:
+        yield
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget a failure, once nothing is running."""

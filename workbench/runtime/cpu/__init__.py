@@ -1,0 +1,1 @@
+"""The emulator backend: ranks are fibers under a seeded, hostile scheduler."""

@@ -1,0 +1,1 @@
+"""The GPU backend: NVRTC, and launches through the driver."""

@@ -1,0 +1,165 @@
+"""Launches on GPUs: one launch for all the ranks of a device, or one stream for each rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import permutations
+
+import torch
+
+from workbench.runtime.backend import Backend, Budget, Variant, Window
+from workbench.runtime.cuda import driver
+from workbench.runtime.cuda.compiler import build_cubin
+from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.launch import Call
+
+MAX_RANK_STREAMS = 8
+# Threads that fit on a multiprocessor at the 128 registers that our kernels may use.
+_THREADS = 512
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, size: int, devices: Sequence[torch.device] | None) -> None:
+        current = torch.cuda.current_device()
+        wanted = [d.index for d in devices] if devices else [None] * size
+        indexes = [current if index is None else index for index in wanted]
+        if max(indexes) >= torch.cuda.device_count():
+            raise InvalidArgument(
+                f"There is no GPU {max(indexes)}: torch sees {torch.cuda.device_count()}."
+            )
+        self.devices = [torch.device("cuda", index) for index in indexes]
+        self._indexes, self._world_size = indexes, size
+        self._gpus = {gpu: torch.cuda.get_device_properties(gpu) for gpu in indexes}
+        self._ranks_per_gpu = max(map(indexes.count, self._gpus))
+        self._multiprocessors = min(gpu.multi_processor_count for gpu in self._gpus.values())
+        self._oldest = min(gpu.major for gpu in self._gpus.values())
+        if self._oldest < 8:
+            raise Unimplemented('The GPU backend needs Ampere (sm_80) or later; use backend="cpu".')
+        for gpu, peer in permutations(self._gpus, 2):
+            if not torch.cuda.can_device_access_peer(gpu, peer):
+                raise Unimplemented(f"GPU {gpu} cannot map the memory of GPU {peer}.")
+            driver.enable_peer_access(gpu, peer)
+        self.device_name = self._gpus[indexes[0]].name
+        self.topology = "multi-gpu" if len(self._gpus) > 1 else "shared-gpu"
+        self._rank_streams: list[torch.cuda.Stream] = []
+        self._forked = False
+
+    def allocate(self, nbytes: int) -> Window:
+        local = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for device in self.devices]
+        # It is zero before any stream uses it, and the window that it replaces is idle.
+        self.synchronize()
+        return Window(nbytes, [memory.data_ptr() for memory in local], local)
+
+    def host_memory(self, nbytes: int) -> torch.Tensor:
+        return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def budget(self, sharers: int) -> Budget:
+        threads = self._multiprocessors * _THREADS // (self._ranks_per_gpu * sharers)
+        return Budget(
+            multiprocessors=max(threads // _THREADS, 1),
+            threads=min(_THREADS, 1 << max(threads.bit_length() - 1, 5)),
+            cluster=8 if self._oldest >= 9 else 1,
+        )
+
+    def resident_blocks(self, variant: Variant, sharers: int) -> int:
+        if variant.cluster > 1 and self._oldest < 9:
+            raise Unimplemented(f"Clusters need Hopper (sm_90) or later, not {self.device_name}.")
+        hosted = 1 if self._forked else self._ranks_per_gpu
+        resident = []
+        for gpu in self._gpus:
+            with torch.cuda.device(gpu):
+                launcher = self._launcher(variant, gpu, variant.cluster, hosted, timeline=False)
+                resident.append(launcher.resident_blocks(self._multiprocessors))
+        each = min(resident) // (self._ranks_per_gpu * sharers)
+        return each - each % variant.cluster
+
+    def submit(self, call: Call) -> None:
+        plan = call.plan
+        key = self._forked, call.marks is None, *call.present
+        launches = plan.prepared.get(key)
+        if launches is None:
+            launches = plan.prepared[key] = self._prepare(call)
+        last_streams = plan.group.last_streams
+        before = selected = torch.cuda.current_device()
+        try:
+            for launcher, gpu, indexes, has_room in launches:
+                if gpu != selected:
+                    torch.cuda.set_device(selected := gpu)
+                stream = torch._C._cuda_getCurrentRawStream(gpu)
+                if self._forked:
+                    stream = self._rank_streams[indexes[0]].cuda_stream
+                # A group's calls are ordered, whichever streams they come from.
+                for index in indexes:
+                    earlier = last_streams.get(index, stream)
+                    last_streams[index] = stream
+                    if earlier != stream:
+                        driver.order_after(stream, earlier)
+                launcher.launch(stream, call.pack(indexes, self._world_size, has_room))
+        finally:
+            if selected != before:
+                torch.cuda.set_device(before)
+
+    def synchronize(self) -> None:
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def reset(self) -> None:
+        self.synchronize()
+
+    def stream_of(self, index: int) -> torch.cuda.Stream:
+        """The stream that a local rank's launches go to now."""
+        if self._forked:
+            return self._rank_streams[index]
+        return torch.cuda.current_stream(self.devices[index])
+
+    @contextmanager
+    def rank_streams(self) -> Iterator[None]:
+        if self._forked:
+            yield
+            return
+        if self._ranks_per_gpu > MAX_RANK_STREAMS:
+            raise InvalidArgument(
+                f"At most {MAX_RANK_STREAMS} ranks on a GPU can have a stream each; more would "
+                "share its hardware queues and wait behind one another."
+            )
+        self._rank_streams = self._rank_streams or [torch.cuda.Stream(d) for d in self.devices]
+        for stream in self._rank_streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        self._forked = True
+        try:
+            yield
+        finally:
+            self._forked = False
+            for stream in self._rank_streams:
+                torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+    def _prepare(self, call: Call) -> list[tuple[object, int, list[int], bool]]:
+        plan = call.plan
+        batches: dict[object, list[int]] = {}
+        for index in call.present:
+            batches.setdefault(index if self._forked else self._indexes[index], []).append(index)
+        sharers = len(plan.group.world.groups)
+        # A successor that starts early must not take the place of a block that is being waited
+        # for. It cannot if this launch holds all such blocks: they have started by then.
+        alone = sharers == 1 and (not self._forked or self._ranks_per_gpu == 1)
+        has_room = alone or 2 * plan.blocks <= self.resident_blocks(plan.variant, sharers)
+        launches: list[tuple[object, int, list[int], bool]] = []
+        for indexes in batches.values():
+            gpu = self._indexes[indexes[0]]
+            with torch.cuda.device(gpu):
+                timeline = call.marks is not None
+                launcher = self._launcher(plan.variant, gpu, plan.blocks, len(indexes), timeline)
+            launches.append((launcher, gpu, indexes, has_room))
+        return launches
+
+    def _launcher(
+        self, variant: Variant, gpu: int, blocks: int, hosted: int, timeline: bool
+    ) -> driver.Launcher:
+        properties = self._gpus[gpu]
+        architecture = 10 * properties.major + properties.minor
+        cubin = build_cubin(variant, architecture, self._world_size, hosted, timeline)
+        return driver.Launcher(cubin, variant, gpu, (blocks, hosted), architecture >= 90)

@@ -1,0 +1,88 @@
+"""Compiles kernels with NVRTC, which needs no GPU."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.runtime.backend import Variant
+from workbench.runtime.errors import CompileError, Unimplemented
+from workbench.runtime.files import cached
+
+INSTALL_ADVICE = (
+    'In the project\'s folder, run pip install ".[cu13]", or ".[cu12]" if torch is built for '
+    "CUDA 12."
+)
+
+
+def import_nvrtc() -> Any:
+    try:
+        from cupy.cuda import nvrtc
+    except ImportError as error:
+        raise Unimplemented(
+            f'The GPU backend needs cupy ({error}). {INSTALL_ADVICE} Or use backend="cpu".'
+        ) from error
+    return nvrtc
+
+
+def require_gpu() -> None:
+    import_nvrtc()
+    try:
+        import cuda.bindings.driver  # noqa: F401
+    except ImportError as error:
+        raise Unimplemented(f"The GPU backend needs cuda-bindings. {INSTALL_ADVICE}") from error
+    if not torch.cuda.is_available():
+        raise Unimplemented(
+            "torch sees no GPU. Install NVIDIA's driver and a CUDA build of torch "
+            '(pytorch.org/get-started), or use backend="cpu".'
+        )
+
+
+@cache
+def toolkit() -> tuple[tuple[int, int], str]:
+    """NVRTC's version, and the folder of cuda_fp16.h."""
+    nvrtc = import_nvrtc()
+    try:
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        version, headers = nvrtc.getVersion(), find_nvidia_header_directory("cudart")
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CompileError(f"NVRTC cannot be loaded ({error}). {INSTALL_ADVICE}") from error
+    if headers is None:
+        raise CompileError(f"The CUDA runtime's headers are missing. {INSTALL_ADVICE}")
+    return version, headers
+
+
+def build_cubin(
+    variant: Variant, architecture: int, world_size: int, local_ranks: int, timeline: bool = False
+) -> Path:
+    """The kernel for `sm_<architecture>`, for launches that host `local_ranks` ranks."""
+    macros = {
+        "WB_RANKS": variant.ranks,
+        "WB_WORLD": world_size,
+        "WB_LOCAL_RANKS": local_ranks,
+        "WB_CLUSTER": variant.cluster,
+    }
+    if timeline:
+        macros["WB_TIMELINE"] = 1
+    source = variant.source
+    translation = source.translate(macros, dict(variant.defines), dict(variant.constants))
+    headers = {name: text for name, text in translation.headers.items() if "emulator/" not in name}
+    options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device", "-lineinfo"]
+    version, includes = toolkit()
+
+    def build(cubin: Path) -> None:
+        nvrtc = import_nvrtc()
+        texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
+        program = nvrtc.createProgram(translation.text, "main.cu", texts, names)
+        try:
+            nvrtc.compileProgram(program, [*options, f"-I{includes}"])
+            cubin.write_bytes(nvrtc.getCUBIN(program))
+        except nvrtc.NVRTCError:
+            raise source.compile_error(nvrtc.getProgramLog(program)) from None
+        finally:
+            nvrtc.destroyProgram(program)
+
+    key = translation.text, sorted(headers.items()), options, version
+    return cached(f"{source.name}.cubin", key, build)

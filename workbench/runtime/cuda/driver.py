@@ -1,0 +1,123 @@
+"""The few driver calls that cupy does not offer: cluster and PDL launches, and occupancy."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+from cupy.cuda import Device, function, runtime
+
+from workbench.runtime.backend import Variant
+from workbench.runtime.errors import InternalError, InvalidArgument
+
+_ATTRIBUTE = driver.CUlaunchAttributeID
+_FUNCTION = driver.CUfunction_attribute
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != _SUCCESS:
+        raise InternalError(f"The CUDA driver said {result[0].name}.")
+    return result[-1]
+
+
+@cache
+def _function(cubin: Path, entry: str, device: int) -> tuple[Any, object]:
+    with Device(device):
+        module = function.Module()
+        module.load(cubin.read_bytes())
+        handle = driver.CUfunction(module.get_function(entry).ptr)
+        # A lazy load, at the first launch, could wait for a kernel that waits for this one.
+        checked(driver.cuFuncLoad(handle))
+    return handle, module
+
+
+class Launcher:
+    """A kernel loaded on the current device, with all of a launch but its stream and arguments."""
+
+    def __init__(
+        self, cubin: Path, variant: Variant, device: int, grid: tuple[int, int], hopper: bool
+    ) -> None:
+        self._function = _function(cubin, f"wb_{variant.source.name}", device)[0]
+        self._variant = variant
+        most = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+        if variant.threads > most:
+            raise InvalidArgument(
+                f"{variant.source.name} allows {most} threads in a block, not {variant.threads}."
+            )
+        dynamic = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if variant.shared_bytes > self._attribute(dynamic):
+            status = driver.cuFuncSetAttribute(self._function, dynamic, variant.shared_bytes)[0]
+            if status != _SUCCESS:
+                raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
+
+        attributes = []
+        if hopper:
+            pdl = driver.CUlaunchAttribute()
+            pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            pdl.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(pdl)
+        if variant.cluster > 1:
+            cluster = driver.CUlaunchAttribute()
+            cluster.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            shape = cluster.value.clusterDim
+            shape.x, shape.y, shape.z = variant.cluster, 1, 1
+            attributes.append(cluster)
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid[0], 1, grid[1]
+        config.blockDimX, config.blockDimY, config.blockDimZ = variant.threads, 1, 1
+        config.sharedMemBytes = variant.shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        self._stream = -1
+        self._pointers = (ctypes.c_char_p * 1)()
+
+    def resident_blocks(self, multiprocessors: int) -> int:
+        variant = self._variant
+        if variant.cluster > 1:
+            clusters = checked(driver.cuOccupancyMaxActiveClusters(self._function, self._config))
+            return int(clusters * variant.cluster)
+        each = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            self._function, variant.threads, variant.shared_bytes
+        )
+        return int(checked(each) * multiprocessors)
+
+    def launch(self, stream: int, parameters: bytes) -> None:
+        if stream != self._stream:
+            self._stream, self._config.hStream = stream, driver.CUstream(stream)
+        self._pointers[0] = parameters
+        address = ctypes.addressof(self._pointers)
+        checked(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
+
+    def _attribute(self, which: Any) -> int:
+        return int(checked(driver.cuFuncGetAttribute(which, self._function)))
+
+
+def _capture(stream: int) -> int:
+    """Which graph `stream` is capturing, or 0."""
+    result = driver.cuStreamGetCaptureInfo(stream)
+    checked(result)
+    active = result[1] == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+    return int(result[2]) if active else 0
+
+
+def order_after(stream: int, earlier: int) -> None:
+    """Make `stream` wait for what `earlier` holds now.
+
+    No event can cross the edge of a graph. There the kernels themselves refuse to overlap.
+    """
+    if _capture(stream) != _capture(earlier):
+        return
+    event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    checked(driver.cuEventRecord(event, earlier))
+    checked(driver.cuStreamWaitEvent(stream, event, 0))
+    checked(driver.cuEventDestroy(event))
+
+
+def enable_peer_access(device: int, peer: int) -> None:
+    with Device(device):
+        try:
+            runtime.deviceEnablePeerAccess(peer)
+        except runtime.CUDARuntimeError as error:
+            if "AlreadyEnabled" not in str(error):
+                raise InternalError(f"GPU {device} cannot map GPU {peer}: {error}") from error

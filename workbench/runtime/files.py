@@ -1,0 +1,64 @@
+"""Where the package's own files are, and how it writes files without ever leaving half of one."""
+
+import hashlib
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+INSTALLED = (_PACKAGE / "_assets").is_dir()
+_ASSETS = _PACKAGE / "_assets" if INSTALLED else _PACKAGE.parent
+KERNELS = _ASSETS / "kernels"
+NOTEBOOKS = _ASSETS / "notebooks"
+REFERENCE_RESULTS = _ASSETS / "reports" / "reference"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}-{path.name}")
+    try:
+        yield draft
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="workbench-")
+
+
+def cache_directory() -> Path:
+    """WORKBENCH_CACHE_DIR or the user's cache; a temporary one if that is read-only."""
+    path = Path(os.environ.get("WORKBENCH_CACHE_DIR") or platformdirs.user_cache_dir("workbench"))
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(_scratch().name)
+    return path.resolve() if os.access(path, os.W_OK) else Path(_scratch().name)
+
+
+def cached(name: str, key: tuple[object, ...], build: Callable[[Path], object]) -> Path:
+    """The cache's file for `key`, built if missing. Processes that race each build a whole one."""
+    path = cache_directory() / "kernels" / f"{digest(*key)}-{name}"
+    if not path.is_file() or path.stat().st_size == 0:
+        with replacing(path) as draft:
+            build(draft)
+    return path

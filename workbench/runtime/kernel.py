@@ -1,0 +1,265 @@
+"""A CUDA kernel that runs on every rank of a group, on either backend."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from workbench.runtime.backend import Variant
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.files import KERNELS
+from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group, require_group
+from workbench.runtime.launch import Plan
+from workbench.runtime.source import C_TYPES, Define, Parameter, Source, read_kernel_file
+from workbench.runtime.tensors import per_rank, require_choice, require_integer
+
+_MAX_BLOCKS = 1 << 20  # the epoch counts leaving blocks in 20 bits
+
+
+class Kernel:
+    """CUDA source with one `__global__` function, written against `kernels/device/`.
+
+    `kernel(world, *arguments)` launches it on every rank. A pointer takes a list of tensors, one
+    for each local rank, or None; a `const` pointer may take one tensor for all. A number may be
+    one for all, or a list. `T` stands for the dtype of the tensors passed to `T*` parameters.
+
+    `blocks`, `threads` and `cluster` shape each rank's grid; `shared_bytes` is dynamic shared
+    memory. `workspace` is the size in bytes of `comm.buffer()`: by default the first tensor's
+    times the rank count, or the largest tensor's if that is more. `defines` become constants and
+    type names. All of these can also be given for a single launch.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        name: str | None = None,
+        blocks: int = 1,
+        threads: int = 128,
+        cluster: int = 1,
+        shared_bytes: int = 0,
+        workspace: int | None = None,
+        defines: Mapping[str, Define] | None = None,
+        file: str = "kernel.cu",
+        first_line: int = 1,
+    ) -> None:
+        if not isinstance(source, str):
+            raise InvalidArgument(f"source must be CUDA text, not a {type(source).__name__}.")
+        text = source.removeprefix("\ufeff").replace("\r\n", "\n")
+        self.parsed = Source(text, name, re.sub(r'["\\\s:]', "_", file), first_line, {})
+        self._options: dict[str, Any] = {
+            "blocks": blocks,
+            "threads": threads,
+            "cluster": cluster,
+            "shared_bytes": shared_bytes,
+            "workspace": workspace,
+            "defines": dict(defines or {}),
+        }
+
+    @staticmethod
+    def builtin(name: str) -> Kernel:
+        """One of our own kernels, by its file's name: `oneshot`, `twoshot`, ..."""
+        require_choice("name", name, sorted(_builtin_files()))
+        return _builtin(name)
+
+    @property
+    def name(self) -> str:
+        return self.parsed.name
+
+    @property
+    def source(self) -> str:
+        return self.parsed.text
+
+    def replace(self, old: str, new: str, *, file: str | None = None) -> Kernel:
+        """A copy in which `old` has become `new`, in the source or in a `file` that it includes."""
+        parsed = self.parsed
+        in_header = file not in (None, parsed.file)
+        if in_header:
+            require_choice("file", file, sorted(parsed.headers))
+        text = parsed.headers[str(file)] if in_header else parsed.text
+        if text.count(old) != 1:
+            raise InvalidArgument(
+                f"{old!r} must occur once in {file or parsed.file}, not {text.count(old)} times."
+            )
+        changed = text.replace(old, new)
+        edits = {**parsed.edits, str(file): changed} if in_header else parsed.edits
+        result = copy.copy(self)
+        result.parsed = Source(
+            parsed.text if in_header else changed, self.name, parsed.file, parsed.first_line, edits
+        )
+        return result
+
+    def __call__(self, group: Group, /, *arguments: Any, **options: Any) -> None:
+        require_group(group)
+        if unknown := options.keys() - self._options.keys():
+            raise InvalidArgument(
+                f"{self.name} has no option {min(unknown)!r}; it has {', '.join(self._options)}."
+            )
+        chosen = self._options | options
+        defines = self._options["defines"] | dict(options.get("defines") or {})
+        values = self._checked(group, arguments, defines)
+        sizes = [
+            max(tensor.nbytes for tensor in value)
+            for value, parameter in zip(values, self.parsed.parameters, strict=True)
+            if parameter.is_pointer and value is not None
+        ]
+        workspace = chosen["workspace"]
+        if workspace is None:
+            wanted = max([4096, *sizes, *(size * group.size for size in sizes[:1])])
+            workspace = 0 if self.parsed.context == "alone" else wanted
+        shape = (
+            require_integer("blocks", chosen["blocks"], 1, 2**31 - 1),
+            require_integer("threads", chosen["threads"], 1, 1024),
+            require_integer("cluster", chosen["cluster"], 1, 8),
+            require_integer("shared_bytes", chosen["shared_bytes"], 0, 227 << 10),
+            require_integer("workspace", workspace, 0),
+        )
+
+        def plan() -> Plan:
+            blocks, threads, cluster, shared_bytes, nbytes = shape
+            variant = self.variant(group, threads, cluster, defines, shared_bytes=shared_bytes)
+            return self.plan(group, variant, blocks, workspace_bytes=2 * nbytes)
+
+        group.planned((self.parsed, shape, *defines.items()), plan).launch(*values)
+
+    def variant(
+        self,
+        group: Group,
+        threads: int,
+        cluster: int = 1,
+        defines: Mapping[str, Define] | None = None,
+        constants: Mapping[str, int] | None = None,
+        shared_bytes: int = 0,
+    ) -> Variant:
+        return Variant(
+            self.parsed,
+            tuple(sorted((defines or {}).items())),
+            tuple(sorted((constants or {}).items())),
+            group.size,
+            threads,
+            cluster,
+            shared_bytes,
+        )
+
+    def plan(
+        self,
+        group: Group,
+        variant: Variant,
+        blocks: int,
+        *,
+        workspace_bytes: int = 0,
+        workspace_name: str = "",
+        operation: str = "",
+        details: str = "",
+    ) -> Plan:
+        """Settle a launch. Ranks that disagree on `operation`, `details` or grid get an error."""
+        operation = operation or self.name
+        if blocks % variant.cluster:
+            raise InvalidArgument(f"{blocks} blocks do not make clusters of {variant.cluster}.")
+        if workspace_bytes > MAX_WORKSPACE_BYTES:
+            raise ResourceExhausted(
+                f"{operation} needs a buffer of {workspace_bytes // 2} bytes, and the limit is "
+                f"{MAX_WORKSPACE_BYTES // 2}. Send the message in pieces."
+            )
+        resident = min(group.resident_blocks(variant), _MAX_BLOCKS)
+        if self.parsed.context != "alone" and blocks > resident:
+            raise ResourceExhausted(
+                f"{operation}: blocks that wait for each other must all be resident, and each "
+                f"rank has room for {resident} of {variant.threads} threads, not {blocks}."
+            )
+        details = f"{details}{', ' if details else ''}{blocks} blocks of {variant.threads} threads"
+        ours = self.parsed.digest in _builtin_digests(self.parsed.file)
+        return Plan(
+            group,
+            operation,
+            group.world.failures.signature(operation, details),
+            variant,
+            blocks,
+            # What a user's kernel leaves in its workspace can upset no other kernel.
+            workspace_name if ours else self.parsed.digest,
+            workspace_bytes,
+            isolated=not ours,
+        )
+
+    def _checked(
+        self, group: Group, arguments: Sequence[Any], defines: dict[str, Define]
+    ) -> list[Any]:
+        parameters = self.parsed.parameters
+        if len(arguments) != len(parameters):
+            names = ", ".join(parameter.name for parameter in parameters)
+            raise InvalidArgument(
+                f"{self.name} takes {len(parameters)} arguments after the world ({names}), "
+                f"not {len(arguments)}."
+            )
+        values = [
+            self._tensors(group, parameter, value, defines)
+            if parameter.is_pointer
+            else _numbers(group, parameter, value)
+            for parameter, value in zip(parameters, arguments, strict=True)
+        ]
+        for name, value in defines.items():
+            if not name.isidentifier() or not (isinstance(value, int) or value in C_TYPES):
+                raise InvalidArgument(f"Cannot define {name!r} as {value!r}: use an int or dtype.")
+        return values
+
+    def _tensors(
+        self, group: Group, parameter: Parameter, value: Any, defines: dict[str, Define]
+    ) -> list[torch.Tensor] | None:
+        if value is None:
+            return None
+        tensors = per_rank(group, parameter.name, value, shared=not parameter.is_output)
+        if parameter.type == "T" and not self.parsed.declares("T"):
+            defines.setdefault("T", tensors[0].dtype)
+        named = (dtype for dtype, names in C_TYPES.items() if parameter.type in names)
+        expected = defines.get(parameter.type, next(named, None))
+        for index, tensor in enumerate(tensors):
+            if expected not in (None, torch.uint8, tensor.dtype):  # bytes may be anything's
+                raise InvalidArgument(
+                    f"{parameter.name}[{index}] has dtype {tensor.dtype}, but {self.name} takes "
+                    f"{parameter.declared}, which is {expected}."
+                )
+        return tensors
+
+    def __repr__(self) -> str:
+        parameters = ", ".join(f"{each.declared} {each.name}" for each in self.parsed.parameters)
+        return f"<Kernel {self.name}({parameters})>"
+
+
+def _numbers(group: Group, parameter: Parameter, value: Any) -> list[Any]:
+    values = value if isinstance(value, list) else [value] * len(group.devices)
+    if len(values) != len(group.devices):
+        raise InvalidArgument(
+            f"{parameter.name} has {len(values)} values for {len(group.devices)} local ranks."
+        )
+    convert: Callable[[Any], Any] = float if parameter.is_float else int
+    bits = 64 if re.search("long|64|size_t|ptrdiff_t", parameter.type) else 32
+    unsigned = re.search(r"unsigned|uint|size_t|u\d\d", parameter.type)
+    fitting = range(min(2**bits, 2**63)) if unsigned else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
+    for each in values:
+        if not isinstance(each, Real if parameter.is_float else Integral) or not (
+            parameter.is_float or int(each) in fitting  # type: ignore[call-overload]
+        ):
+            shown = repr(each) if isinstance(each, Real) else f"a {type(each).__name__}"
+            raise InvalidArgument(f"`{parameter.declared} {parameter.name}` cannot take {shown}.")
+    return [convert(each) for each in values]
+
+
+@cache
+def _builtin_files() -> dict[str, str]:
+    return {path.stem: path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/*.cu")}
+
+
+@cache
+def _builtin(name: str) -> Kernel:
+    file = _builtin_files()[name]
+    return Kernel(read_kernel_file(file), file=file)
+
+
+def _builtin_digests(file: str) -> list[str]:
+    return [_builtin(name).parsed.digest for name, own in _builtin_files().items() if own == file]

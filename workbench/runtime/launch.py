@@ -1,0 +1,99 @@
+"""From a planned call to the bytes that its kernel reads (kernels/device/launch.cuh)."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from workbench.runtime.backend import Variant, Window
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.group import Group
+
+
+@dataclass(eq=False)
+class Plan:
+    """A call with everything settled but its arguments."""
+
+    group: Group
+    operation: str
+    signature: int
+    variant: Variant
+    blocks: int
+    workspace_name: str
+    workspace_bytes: int
+    isolated: bool  # whether the emulator must run it in a child process
+    prepared: dict[Any, Any] = field(default_factory=dict)  # the backend's own notes
+
+    def __post_init__(self) -> None:
+        codes = ("d" if each.is_float else "q" for each in self.variant.source.parameters)
+        self.rank_format = struct.Struct("<4Q" + ("".join(codes) or "8x"))
+
+    def launch(self, *arguments: Any) -> None:
+        """An argument is a list over the local ranks, or one number or None for all of them."""
+        group, world = self.group, self.group.world
+        delays = [world.delays.get(rank, 0.0) for rank in world.ranks_here]
+        present = [index for index, delay in enumerate(delays) if delay != math.inf]
+        workspace = None
+        if self.workspace_bytes:
+            workspace = group.workspace(self.workspace_name, self.workspace_bytes)
+        marks = None
+        if world.recording is not None:
+            if len(present) < len(delays):
+                raise InvalidArgument("A timeline cannot be recorded while a rank is withheld.")
+            marks = world.recording.marks_for(
+                self.operation, self.variant.source, self.blocks, world.ranks_here, group.devices
+            )
+        columns = [each if type(each) is list else [each] * len(delays) for each in arguments]
+        world.backend.submit(Call(self, columns, group.header, workspace, present, delays, marks))
+        if world.backend.name == "cpu":  # it has run, so there is no reason to raise later
+            world.raise_if_failed()
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    plan: Plan
+    arguments: list[list[Any]]  # by parameter, then by local rank
+    header: Window
+    workspace: Window | None
+    present: list[int]  # the local ranks that are not withheld
+    delays: list[float]
+    marks: list[Tensor] | None
+
+    def pack(self, indexes: Sequence[int], world_slots: int, has_room: bool) -> bytes:
+        """The parameters of one launch, which hosts the local ranks `indexes`."""
+        plan, group, world = self.plan, self.plan.group, self.plan.group.world
+        words = [
+            group.size,
+            group.stride,
+            plan.signature,
+            int(world.timeout * 1e9),
+            world.failures.address,
+            has_room,
+        ]
+        for window in (self.header, self.workspace):
+            bases = window.bases if window else ()
+            words += [window.nbytes if window else 0, *bases, *[0] * (world_slots - len(bases))]
+        parts = [struct.pack(f"<{len(words)}Q", *words)]
+        for index in indexes:
+            rank = group.local_ranks[index]
+            values = [column[index] for column in self.arguments]
+            parts.append(
+                plan.rank_format.pack(
+                    rank,
+                    world.ranks_here[index] - rank * group.stride,
+                    int(self.delays[index] * 1e9),
+                    self.marks[index].data_ptr() if self.marks else 0,
+                    *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values],
+                )
+            )
+        return b"".join(parts)
+
+    def tensors(self, index: int) -> dict[str, Tensor]:
+        """A local rank's tensors, by the names of their parameters."""
+        named = zip(self.plan.variant.source.parameters, self.arguments, strict=True)
+        return {each.name: got[index] for each, got in named if isinstance(got[index], Tensor)}

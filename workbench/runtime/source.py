@@ -1,0 +1,218 @@
+"""A kernel's text: its signature, the headers that it includes, and the entry point around it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from workbench.runtime.errors import CompileError, InvalidArgument
+from workbench.runtime.files import KERNELS, digest
+
+Define = int | torch.dtype
+
+# The first name of each is the one that a define gets.
+C_TYPES = {
+    torch.float16: ("__half", "half"),
+    torch.bfloat16: ("__nv_bfloat16", "nv_bfloat16"),
+    torch.float32: ("float",),
+    torch.float64: ("double",),
+    torch.int8: ("int8_t",),
+    torch.uint8: ("uint8_t",),
+    torch.int16: ("int16_t", "short"),
+    torch.int32: ("int32_t", "int"),
+    torch.int64: ("int64_t", "long", "long long"),
+    torch.bool: ("bool",),
+}
+_INTEGER = re.compile(
+    r"((unsigned|signed|int|long|short|char) ?)+|u?int\d+_t|size_t|ptrdiff_t|bool|(wb::)?u\d\d"
+)
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_BOUNDS = r"(?:__launch_bounds__\s*\(((?:[^()]|\([^()]*\))*)\)\s*)?"
+_HEAD = re.compile(rf"__global__\s+{_BOUNDS}void\s+{_BOUNDS}(\w+)\s*\(([^()]*)\)\s*\{{")
+_INCLUDE = re.compile(r'^[ \t]*#\s*include\s*"([^"]+)"', re.MULTILINE)
+# What these declare is there already, and NVRTC has few of them.
+_NEEDLESS_INCLUDE = re.compile(
+    r"^[ \t]*#\s*include\s*<(cuda|cuda_runtime|cuda_fp16|cuda_bf16|c?(stdint|stddef|stdio|math|"
+    r"assert|string))(\.h)?>",
+    re.MULTILINE,
+)
+
+
+def _blanks(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
+def only_code(text: str) -> str:
+    """`text` with comments and strings blanked, so that positions and lines still match."""
+    return _COMMENT_OR_STRING.sub(lambda found: _blanks(found[0]), text)
+
+
+def is_runtime_file(name: str) -> bool:
+    return name.startswith(("device/", "emulator/"))
+
+
+@cache
+def read_kernel_file(name: str) -> str:
+    return (KERNELS / name).read_text(encoding="utf-8")
+
+
+def with_includes(text: str, edits: Mapping[str, str]) -> dict[str, str]:
+    """Every file of ours that `text` includes, at any depth. `edits` stand in for files."""
+    found: dict[str, str] = {}
+    pending = _INCLUDE.findall(text)
+    while pending:
+        name = pending.pop()
+        if name not in found and re.fullmatch(r"\w+/\w+\.\w+", name) and (KERNELS / name).is_file():
+            found[name] = edits[name] if name in edits else read_kernel_file(name)
+            pending += _INCLUDE.findall(found[name])
+    return found
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # without const, volatile, __restrict__ or *
+    declared: str
+    is_pointer: bool
+
+    @property
+    def is_float(self) -> bool:
+        return not self.is_pointer and self.type in ("float", "double")
+
+    @property
+    def is_output(self) -> bool:
+        return self.is_pointer and "const" not in self.declared.split("*")[0].split()
+
+    def from_word(self, word: str) -> str:
+        if self.is_pointer:
+            return f"({self.declared})wb::detail::as_pointer({word})"
+        return f"({self.declared})" + (f"wb::bit_cast<double>({word})" if self.is_float else word)
+
+
+@dataclass(frozen=True)
+class Translation:
+    """All that a compiler needs."""
+
+    entry: str
+    text: str
+    headers: Mapping[str, str]
+
+
+class Source:
+    """One `__global__` function, with whatever else is in its text."""
+
+    def __init__(
+        self, text: str, name: str | None, file: str, first_line: int, edits: Mapping[str, str]
+    ) -> None:
+        self.text, self.file, self.first_line, self.edits = text, file, first_line, edits
+        code = only_code(text)
+        heads = [head for head in _HEAD.finditer(code) if name in (None, head[3])]
+        if len(heads) > 1:
+            names = ", ".join(head[3] for head in heads)
+            raise InvalidArgument(f"{file} has several kernels ({names}); choose one with name=.")
+        if not heads:
+            raise CompileError(f"{file} has no `__global__ void {name or 'NAME'}(...) {{ ... }}`.")
+        head = heads[0]
+        self.name: str = head[3]
+        self.line = first_line + code.count("\n", 0, head.start(3))
+        if re.search(r"template\s*<[^;{}]*>\s*$", code[: head.start()]):
+            raise CompileError(
+                f"{file}:{self.line}: a kernel cannot be a template. Write T for the element type "
+                "without declaring it, and pass other constants as defines=."
+            )
+        self._bounds = head[1] or head[2] or "1024"
+        declarations = [" ".join(part.split()) for part in head[4].split(",")]
+        context = re.match(r"(?:const )?(?:wb::)?(Comm|Launch)\b", declarations[0])
+        self.context = context[1].lower() if context else "alone"
+        self.parameters = tuple(
+            self._parse(part) for part in declarations[bool(context) :] if part not in ("", "void")
+        )
+        self._code = code
+        self.headers = with_includes('#include "device/entry.cuh"\n' + text, edits)
+        self.digest = digest(text, self.name, sorted(self.headers.items()))
+
+    def declares(self, name: str) -> bool:
+        pattern = rf"(using|struct|#\s*define)\s+{name}\b|typedef\b[^;]*\b{name}\s*;"
+        return re.search(pattern, self._code) is not None
+
+    def line_text(self, file: str, line: int) -> str:
+        if file == self.file:
+            lines, line = self.text.splitlines(), line - self.first_line + 1
+        else:
+            lines = self.headers.get(file, "").splitlines()
+        return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+    def translate(
+        self,
+        macros: Mapping[str, int],
+        defines: Mapping[str, Define],
+        constants: Mapping[str, int],
+        adapt: Callable[[str, str, int], str] = lambda text, file, first_line: text,
+    ) -> Translation:
+        """The kernel inside its entry point. `constants` replace arguments of their name.
+
+        `adapt` rewrites the kernel and its own headers. The verbs have their twins already.
+        """
+        lines = [f"#define {name} {value}" for name, value in macros.items()]
+        lines += [f"#define WB_ARGUMENTS {max(len(self.parameters), 1)}"]
+        lines += ['#include "device/entry.cuh"']
+        for name, value in sorted(defines.items()):
+            if isinstance(value, torch.dtype):
+                lines.append(f"using {name} = {C_TYPES[value][0]};")
+            else:
+                lines.append(f"constexpr auto {name} = {int(value)};")
+        arguments = [] if self.context == "alone" else ["context"]
+        for index, parameter in enumerate(self.parameters):
+            known = constants.get(parameter.name)
+            word = f"arguments[{index}]" if known is None else str(int(known))
+            arguments.append(parameter.from_word(word))
+        lines += [
+            f'#line {self.first_line} "{self.file}"',
+            adapt(self._as_device_function(), self.file, self.first_line),
+            f'#line {self.line} "{self.file}"',
+            f"WB_ENTRY(wb_{self.name}, {' '.join(self._bounds.split())}) {{ "
+            f"wb::detail::run_{self.context}(parameters, wb::Site(), "
+            "[](auto& context, const wb::u64* arguments) WB_LAMBDA { "
+            f"::{self.name}({', '.join(arguments)}); }}); }}\n",
+        ]
+        headers = {
+            name: text if is_runtime_file(name) else adapt(text, name, 1)
+            for name, text in self.headers.items()
+        }
+        return Translation(f"wb_{self.name}", "\n".join(lines), headers)
+
+    def compile_error(self, log: str) -> CompileError:
+        """An error that leads with the first complaint, and the user's own line that caused it."""
+        log = re.sub(r"^(\S+?)\((\d+)\):", r"\1:\2:", log.strip(), flags=re.MULTILINE)
+        complaint = re.search(r"^(\S+?):(\d+):.*?error: (.*)$", log, re.MULTILINE)
+        if not complaint:
+            return CompileError(f"{self.name} does not compile:\n{log}")
+        file, line = complaint[1], int(complaint[2])
+        if file != self.file and (ours := re.search(rf"{re.escape(self.file)}[:\"](\d+)", log)):
+            file, line = self.file, int(ours[1])
+        head = f"{file}:{line}: {complaint[3]}\n    {self.line_text(file, line)}"
+        return CompileError(f"{head}\n\nThe compiler said:\n" + "\n".join(log.splitlines()[:30]))
+
+    def _as_device_function(self) -> str:
+        text = self.text
+        for found in reversed(list(re.finditer(rf"__global__|{_BOUNDS[:-1]}", self._code))):
+            new = "WB_VERB" if found[0] == "__global__" else _blanks(found[0])
+            text = text[: found.start()] + new + text[found.end() :]
+        return _NEEDLESS_INCLUDE.sub("", text)
+
+    def _parse(self, declaration: str) -> Parameter:
+        found = re.fullmatch(r"(.*[\s*])(\w+)", re.sub(r"__restrict(__)?", "", declaration))
+        if found:
+            declared = found[1].strip()
+            bare = " ".join(re.sub(r"\b(const|volatile)\b|\*", " ", declared).split())
+            parameter = Parameter(found[2], bare, declared, declared.count("*") == 1)
+            if "**" not in declared and (
+                parameter.is_pointer or parameter.is_float or _INTEGER.fullmatch(bare)
+            ):
+                return parameter
+        raise CompileError(
+            f"{self.file}:{self.line}: cannot pass `{declaration}`. After wb::Comm, a kernel takes "
+            "named pointers, integers, bools, floats and doubles."
+        )

@@ -1,0 +1,133 @@
+"""Turns what callers pass into one tensor for each local rank, or says what is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from workbench.runtime.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from workbench.runtime.group import Group
+
+# A list over the local ranks, or a bare tensor where there is one; any DLPack array will do.
+Tensors = Any
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_tensor(name: str, value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidArgument(f"{name} is a {type(value).__name__}, not a tensor.")
+    try:
+        return torch.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"{name} cannot be shared through DLPack: {error}") from error
+
+
+def per_rank(group: Group, name: str, value: Tensors, *, shared: bool = False) -> list[Tensor]:
+    """`value` as contiguous tensors on the ranks' devices. If `shared`, one may serve all."""
+    devices = group.devices
+    if not isinstance(value, list):
+        if isinstance(value, tuple) or not (shared or len(devices) == 1):
+            raise InvalidArgument(
+                f"{name} must be a list with a tensor for each of the {len(devices)} local ranks, "
+                f"not a {type(value).__name__}."
+            )
+        tensor = as_tensor(name, value)
+        copies = tensor.device in devices  # a shared weight follows ranks onto other GPUs
+        value = [tensor.to(device) if copies else tensor for device in devices]
+    if len(value) != len(devices):
+        raise InvalidArgument(
+            f"{name} has {len(value)} tensors, but there are {len(devices)} local ranks."
+        )
+    tensors = []
+    for index, (item, device) in enumerate(zip(value, devices, strict=True)):
+        tensor = item if isinstance(item, Tensor) else as_tensor(f"{name}[{index}]", item)
+        if tensor.device != device:
+            raise InvalidArgument(
+                f"{name}[{index}] is on {tensor.device}, but its rank is on {device}."
+            )
+        if tensor.layout != torch.strided or not tensor.is_contiguous():
+            raise InvalidArgument(f"{name}[{index}] is not contiguous; call .contiguous() on it.")
+        tensors.append(tensor)
+    return tensors
+
+
+def require_like(
+    name: str, tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
+) -> None:
+    shape = tuple(shape)
+    for index, tensor in enumerate(tensors):
+        if tensor.shape != shape:
+            raise InvalidArgument(
+                f"{name}[{index}] has shape {list(tensor.shape)}; expected {list(shape)}."
+            )
+        if tensor.dtype != dtype:
+            raise InvalidArgument(f"{name}[{index}] has dtype {tensor.dtype}; expected {dtype}.")
+
+
+def uniform(group: Group, name: str, value: Tensors, *, shared: bool = False) -> list[Tensor]:
+    """Like `per_rank`, for tensors that have one shape and dtype on all ranks."""
+    tensors = per_rank(group, name, value, shared=shared)
+    require_like(name, tensors, tensors[0].shape, tensors[0].dtype)
+    return tensors
+
+
+def output(
+    group: Group, name: str, value: Tensors | None, shape: Sequence[int], dtype: torch.dtype
+) -> list[Tensor]:
+    if value is None:
+        return [torch.empty(shape, dtype=dtype, device=device) for device in group.devices]
+    tensors = per_rank(group, name, value)
+    require_like(name, tensors, shape, dtype)
+    return tensors
+
+
+def like_input(tensors: list[Tensor], given: Tensors) -> Tensors:
+    """Who passes a bare tensor gets a bare one back."""
+    return tensors if isinstance(given, list) else tensors[0]
+
+
+def require_apart(
+    outputs: Mapping[str, Sequence[Tensor]],
+    inputs: Mapping[str, Sequence[Tensor] | None],
+    in_place: Sequence[str] = (),
+) -> None:
+    """Refuse outputs that overlap anything, unless it is exactly the rank's own `in_place` input."""
+    spans = sorted(
+        (tensor.data_ptr(), tensor.nbytes, name in outputs, name, index)
+        for name, tensors in (*outputs.items(), *inputs.items())
+        for index, tensor in enumerate(tensors or ())
+        if tensor.numel()
+    )
+    for position, (start, nbytes, written, name, index) in enumerate(spans):
+        for later in range(position + 1, len(spans)):
+            other_start, other_nbytes, other_written, other, other_index = spans[later]
+            if other_start >= start + nbytes:
+                break
+            same = (start, nbytes, index) == (other_start, other_nbytes, other_index)
+            if (written or other_written) and not (same and name in in_place):
+                raise InvalidArgument(f"{other}[{other_index}] overlaps {name}[{index}] in memory.")
+
+
+def require_integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    number = getattr(value, "__index__", None)
+    if number is not None and not isinstance(value, bool):
+        if least <= number() and (most is None or number() <= most):
+            return int(number())
+    allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise InvalidArgument(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise InvalidArgument(f"{name} must be one of {listed}, not {value!r}.")

@@ -1,0 +1,96 @@
+"""When each block of each rank passed the marks in its kernels (kernels/device/clock.cuh)."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from workbench.runtime.files import write_text
+from workbench.runtime.source import Source
+
+_MARKS = 128
+
+
+class Phase(NamedTuple):
+    call: int
+    operation: str
+    rank: int
+    block: int
+    name: str
+    start: float
+    end: float
+
+
+def _fnv1a(text: str) -> int:
+    value = 2166136261
+    for byte in text.encode():
+        value = (value ^ byte) * 16777619 % 2**32
+    return value
+
+
+class Timeline:
+    """Filled on leaving `world.timeline()`. Times count from the first mark, in `unit`."""
+
+    def __init__(self, device: str, topology: str) -> None:
+        self.device, self.topology = device, topology
+        self.unit = "scheduler steps" if topology == "emulated" else "µs"
+        self.phases: list[Phase] = []
+        self._calls: list[tuple[str, Source, dict[int, torch.Tensor]]] = []
+
+    def marks_for(
+        self,
+        operation: str,
+        source: Source,
+        blocks: int,
+        ranks: Sequence[int],
+        devices: Sequence[torch.device],
+    ) -> list[torch.Tensor]:
+        # Zeroing them here would put a launch between the calls that are being looked at.
+        marks = [torch.empty(blocks, _MARKS, 2, dtype=torch.int64, device=d) for d in devices]
+        self._calls.append((operation, source, dict(zip(ranks, marks, strict=True))))
+        return marks
+
+    def collect(self) -> None:
+        found = []
+        for call, (operation, source, by_rank) in enumerate(self._calls):
+            text = "\n".join([source.text, *source.headers.values()])
+            names = {_fnv1a(name): name for name in re.findall(r'phase\(\s*"([^"\n]*)"', text)}
+            for rank, marks in by_rank.items():
+                for block, passed in enumerate(marks.tolist()):
+                    for (name, start), (_, end) in pairwise(passed):
+                        if name == _fnv1a(""):  # the block's last mark
+                            break
+                        label = names.get(name, "unnamed")
+                        found.append(Phase(call, operation, rank, block, label, start, end))
+        origin = min((phase.start for phase in found), default=0)
+        scale = 1 if self.topology == "emulated" else 1e-3
+        self.phases = [
+            phase._replace(start=(phase.start - origin) * scale, end=(phase.end - origin) * scale)
+            for phase in found
+        ]
+        self._calls.clear()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace, which ui.perfetto.dev opens. It shows a scheduler step as 1 µs."""
+        events: list[dict[str, object]] = [
+            {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
+            for rank in sorted({phase.rank for phase in self.phases})
+        ]
+        # Under PDL a block's successor starts early, so odd and even calls have a track each.
+        tracks = {(phase.rank, phase.block, phase.call % 2) for phase in self.phases}
+        for rank, block, odd in sorted(tracks):
+            name = f"block {block}, {'odd' if odd else 'even'} calls"
+            place = {"pid": rank + 1, "tid": 2 * block + odd + 1}
+            events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
+        for call, operation, rank, block, name, start, end in self.phases:
+            place = {"pid": rank + 1, "tid": 2 * block + call % 2 + 1}
+            span = {"ts": start, "dur": end - start, "args": {"call": call}}
+            events.append({"ph": "X", "name": name, "cat": operation, **place, **span})
+        about = {"version": 1, "device": self.device, "topology": self.topology, "unit": self.unit}
+        trace = {"traceEvents": events, "displayTimeUnit": "ns", "metadata": about}
+        write_text(Path(path), json.dumps(trace))

@@ -1,0 +1,208 @@
+"""The ranks of a job, and the backend that they run on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from numbers import Real
+from types import TracebackType
+
+import torch
+
+from workbench.runtime.backend import Backend
+from workbench.runtime.cpu.backend import CpuBackend
+from workbench.runtime.cuda.compiler import require_gpu
+from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.failure import Failures
+from workbench.runtime.group import Group
+from workbench.runtime.tensors import require_choice, require_integer
+from workbench.runtime.timeline import Timeline
+from workbench.runtime.traffic import Traffic
+
+MAX_RANKS = 64
+BACKENDS = ("auto", "cuda", "cpu")
+
+
+def resolve_backend(backend: str) -> str:
+    require_choice("backend", backend, BACKENDS)
+    if backend == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return backend
+
+
+def _require_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1e6:
+        raise InvalidArgument(f"{name} must be more than 0 and at most 1e6 seconds, not {value!r}.")
+    return float(value)
+
+
+def _parse_devices(devices: object) -> list[torch.device]:
+    if not isinstance(devices, list | tuple | range) or not devices:
+        raise InvalidArgument(f"devices must be a list with a device for each rank: {devices!r}.")
+    try:
+        parsed = [
+            torch.device("cuda", item) if isinstance(item, int) else torch.device(item)
+            for item in devices
+        ]
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArgument(f"devices: {error}") from error
+    if {device.type for device in parsed} not in ({"cuda"}, {"cpu"}):
+        raise InvalidArgument(f"devices must be all GPUs or all 'cpu', not {devices!r}.")
+    return parsed
+
+
+class World(Group):
+    """`size` ranks, on the GPU if there is one and otherwise on the CPU emulator.
+
+    `devices` gives each rank its device; by default all share the current GPU. A wait for a peer
+    ends after `timeout` seconds. `seed` picks the emulator's schedule.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        backend: str = "auto",
+        devices: Sequence[int | str | torch.device] | None = None,
+        timeout: float = 10.0,
+        seed: int = 0,
+    ) -> None:
+        kind = resolve_backend(backend)
+        parsed = None if devices is None else _parse_devices(devices)
+        if parsed is not None:
+            if backend not in ("auto", parsed[0].type):
+                raise InvalidArgument(f"backend={backend!r} cannot use devices={devices!r}.")
+            kind, size = parsed[0].type, len(parsed) if size is None else size
+        size = require_integer("size", size, 1, MAX_RANKS)
+        if parsed is not None and len(parsed) != size:
+            raise InvalidArgument(f"devices names {len(parsed)} devices for {size} ranks.")
+        self.timeout = _require_seconds("timeout", timeout)
+        self.seed = require_integer("seed", seed, 0, 2**64 - 1)
+        self.ranks_here = list(range(size))
+        self.groups: list[Group] = []
+        self.delays: dict[int, float] = {}
+        self.recording: Timeline | None = None
+        self._reported = False
+        self.backend: Backend
+        if kind == "cpu":
+            self.backend = CpuBackend(size, self.timeout, self.seed)
+        else:
+            require_gpu()
+            from workbench.runtime.cuda.backend import CudaBackend
+
+            self.backend = CudaBackend(size, parsed)
+        self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
+        super().__init__(self, size)
+
+    @property
+    def topology(self) -> str:
+        """`emulated`, `shared-gpu` or `multi-gpu`."""
+        return self.backend.topology
+
+    @property
+    def device_name(self) -> str:
+        return self.backend.device_name
+
+    @property
+    def traffic(self) -> Traffic:
+        """What the emulator has counted for each pair of ranks."""
+        if not isinstance(self.backend, CpuBackend):
+            raise Unimplemented('Only the emulator counts traffic; use backend="cpu".')
+        return self.backend.traffic
+
+    def synchronize(self) -> None:
+        """Wait for every launch, and raise what went wrong in any."""
+        self.backend.synchronize()
+        self.raise_if_failed()
+
+    def reset(self) -> None:
+        """Make the world usable after a failure. Captured graphs stay valid."""
+        self.backend.reset()
+        for group in self.groups:
+            for window in group.windows():
+                for memory in window.local:
+                    memory.zero_()
+        self.failures.clear()
+        self._reported = False
+        self.backend.synchronize()
+
+    def close(self) -> None:
+        """Free every workspace."""
+        self.backend.reset()
+        for group in reversed(self.groups[:]):
+            Group.close(group)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """On the emulator, queue the block's launches and run them together on leaving it.
+
+        Ranks then drift apart as on a GPU, where this does nothing.
+        """
+        with self.backend.deferred():
+            yield
+        if not self._reported:
+            self.raise_if_failed()
+
+    def rank_streams(self) -> AbstractContextManager[None]:
+        """On a GPU, launch each rank on a stream of its own, as if it had a process of its own.
+
+        The streams fork from the current one on entering and join it on leaving, so the block
+        should hold nothing but our calls, with outputs that outlive it.
+        """
+        return self.backend.rank_streams()
+
+    def delay(self, rank: int, seconds: float) -> AbstractContextManager[None]:
+        """For tests: `rank` comes `seconds` late to every call in the block."""
+        return self._holding_back(rank, _require_seconds("seconds", seconds))
+
+    def withhold(self, rank: int) -> AbstractContextManager[None]:
+        """For tests: `rank` never makes the calls in the block."""
+        return self._holding_back(rank, math.inf)
+
+    @contextmanager
+    def timeline(self) -> Iterator[Timeline]:
+        """Record when each rank passes the `wb::phase` marks of the block's launches."""
+        if self.recording is not None:
+            raise InvalidArgument("This world is already recording a timeline.")
+        self.recording = timeline = Timeline(self.device_name, self.topology)
+        try:
+            yield timeline
+        finally:
+            self.recording = None
+        self.synchronize()
+        timeline.collect()
+
+    def raise_if_failed(self) -> None:
+        if self.backend.fault is not None or self.failures.any():
+            self.backend.synchronize()  # the other ranks' records may name the real cause
+            self._reported = True
+            raise self.backend.fault or self.failures.error(self.backend.explain_failure())
+
+    @contextmanager
+    def _holding_back(self, rank: int, seconds: float) -> Iterator[None]:
+        before = self.delays
+        self.delays = {**before, require_integer("rank", rank, 0, self.size - 1): seconds}
+        try:
+            yield
+        finally:
+            self.delays = before
+
+    def __enter__(self) -> World:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            # A failure in the last call must not pass unseen.
+            if error is None and self.groups and not self._reported:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<World of {self.size} ranks, {self.topology}, on {self.device_name}>"
