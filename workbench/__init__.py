@@ -1,6 +1,51 @@
 """A workbench for the GPU kernels that hold multi-GPU LLM inference together."""
 
+import importlib
+from typing import Any
+
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
-from workbench.runtime.errors import *
+from workbench.runtime.errors import (
+    CollectiveTimeout,
+    CompileError,
+    InternalError,
+    InvalidArgument,
+    KernelFault,
+    ResourceExhausted,
+    Unimplemented,
+    WorkbenchError,
+)
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.world import World
+
+# These need pandas, matplotlib or Jupyter, and load on first use.
+_LAZY = {
+    "sweep": "bench.sweep",
+    "load_results": "bench.results",
+    "save_results": "bench.results",
+}
+
+__all__ = [
+    "CollectiveTimeout",
+    "CompileError",
+    "InternalError",
+    "InvalidArgument",
+    "Kernel",
+    "KernelFault",
+    "ResourceExhausted",
+    "Unimplemented",
+    "WorkbenchError",
+    "World",
+    "all_reduce",
+    "all_reduce_rmsnorm",
+]
+__all__ += list(_LAZY)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -110,8 +110,10 @@ class Comm : public detail::Call {
   WB_VERB void receive(Pack (&packs)[N], Where expected, Site site = {}) const {
     int late = -1;
 #pragma unroll
-    for (int i = 0; i < N; ++i)  // a pack that stays here loses the same NaN as it does elsewhere
-      packs[i] = expected(i).peer < 0 ? to_wire(packs[i]) : load<Order::relaxed>(expected(i).at);
+    for (int i = 0; i < N; ++i) {  // not `?:`, on which NVRTC 13.0 never returns
+      if (expected(i).peer >= 0) packs[i] = load<Order::relaxed>(expected(i).at);
+      else packs[i] = to_wire(packs[i]);  // a pack that stays here loses the same NaN as its copies
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i)
       if (!has_arrived(packs[i])) late = expected(i).peer;

@@ -80,6 +80,10 @@ class Backend(ABC):
     def is_capturing(self) -> bool:
         return False
 
+    def stream_of(self, index: int) -> torch.cuda.Stream:
+        """The stream that a local rank's launches go to now."""
+        return torch.cuda.current_stream(self.devices[index])
+
     def explain_failure(self) -> str:
         """More about the last failure than the kernels' own records say."""
         return ""

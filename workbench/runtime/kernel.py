@@ -76,6 +76,13 @@ class Kernel:
     def source(self) -> str:
         return self.parsed.text
 
+    @property
+    def is_like_builtin(self) -> bool:
+        """Whether this is a built-in kernel or an edited copy, which its operation can launch."""
+        originals = (_builtin(name).parsed for name in _builtin_files())
+        own = self.name, self.parsed.parameters
+        return any(own == (original.name, original.parameters) for original in originals)
+
     def replace(self, old: str, new: str, *, file: str | None = None) -> Kernel:
         """A copy in which `old` has become `new`, in the source or in a `file` that it includes."""
         parsed = self.parsed

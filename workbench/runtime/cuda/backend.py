@@ -111,10 +111,7 @@ class CudaBackend(Backend):
         self.synchronize()
 
     def stream_of(self, index: int) -> torch.cuda.Stream:
-        """The stream that a local rank's launches go to now."""
-        if self._forked:
-            return self._rank_streams[index]
-        return torch.cuda.current_stream(self.devices[index])
+        return self._rank_streams[index] if self._forked else super().stream_of(index)
 
     @contextmanager
     def rank_streams(self) -> Iterator[None]:

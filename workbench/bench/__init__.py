@@ -1,0 +1,1 @@
+"""Timing, sweeps, checks and stored results."""

@@ -1,0 +1,122 @@
+"""Stored results: versioned JSON that says where and from which source they were measured."""
+
+import datetime
+import json
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.experiments import flashinfer_library
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.files import KERNELS, REFERENCE_RESULTS, digest, write_text
+
+FORMAT, VERSION = "collective-workbench results", 1
+MAX_FILE_BYTES = 256 << 20
+COLUMNS = ("experiment", "contender", "correct", "latency_us", "algbw", "busbw", "device", "topology")
+_FIGURES = ("latency_us", "algbw", "busbw")
+
+
+def kernel_source_hash() -> str:
+    """Covers all that runs on the GPU."""
+    paths = sorted(KERNELS.glob("*/*.cu*"))
+    return digest([(path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in paths])
+
+
+def describe_environment() -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("collective-workbench", "cupy-cuda12x", "cupy-cuda13x"):
+        versions |= {name: found.version for found in metadata.distributions(name=name)}
+    if torch.cuda.is_available():
+        versions["cuda"] = str(torch.version.cuda)
+        if built := flashinfer_library.built_version():
+            versions["flashinfer"] = built
+    return {
+        "date": datetime.date.today().isoformat(),
+        "versions": versions,
+        "kernel_source_hash": kernel_source_hash(),
+    }
+
+
+def to_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(list(rows), columns=None if rows else list(COLUMNS))
+    return table.astype(dict.fromkeys(_FIGURES, float) | {"correct": bool})
+
+
+def save_results(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write a sweep as JSON, which `load_results` reads, or as CSV for a spreadsheet."""
+    path = Path(path)
+    if path.suffix.lower() not in (".json", ".csv"):
+        raise InvalidArgument(f"{path} must end in .json or .csv.")
+    if missing := [column for column in COLUMNS if column not in table]:
+        raise InvalidArgument(f"The table is not a sweep: it lacks {', '.join(missing)}.")
+    if path.suffix.lower() == ".csv":
+        flat = table.drop(columns="samples_us", errors="ignore").map(_as_cell)
+        write_text(path, flat.to_csv(index=False))
+        return
+    head = {"format": FORMAT, "version": VERSION}
+    head |= {key: table.attrs.get(key, {}) for key in ("environment", "skipped")}
+    rows = json.loads(table.to_json(orient="records", double_precision=15))
+    lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)  # a row a line
+    write_text(path, f'{json.dumps(head, indent=1)[:-2]},\n "rows": [\n{lines}\n]}}\n')
+
+
+def _as_cell(value: object) -> object:
+    text = json.dumps(value) if isinstance(value, dict) else value
+    # A spreadsheet would run these as formulas.
+    is_formula = isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """A user's text file, in whichever Unicode encoding an editor or a shell saved it."""
+    try:
+        if not path.is_file():
+            raise InvalidArgument(f"{path} is not a file.")
+        if path.stat().st_size > most_bytes:
+            raise InvalidArgument(f"{path} is larger than the limit of {most_bytes >> 20} MiB.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.") from error
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """Read stored results. `attrs["environment"]` has the versions and the kernels' hash."""
+    path = Path(path)
+    try:
+        stored = json.loads(read_text(path, MAX_FILE_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        hint = " Load the .json beside it." if path.suffix.lower() == ".csv" else ""
+        raise InvalidArgument(f"{path} is not JSON ({error}).{hint}") from None
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise InvalidArgument(f'{path} holds no results: its "format" is not "{FORMAT}".')
+    if stored.get("version") != VERSION:
+        raise InvalidArgument(
+            f"{path} has format version {stored.get('version')!r}, and this release reads "
+            f"version {VERSION}. Upgrade collective-workbench."
+        )
+    rows = stored.get("rows")
+    if not isinstance(rows, list):
+        raise InvalidArgument(f'{path} has no list of "rows".')
+    for number, row in enumerate(rows, 1):
+        if lacking := [c for c in COLUMNS if not isinstance(row, dict) or c not in row]:
+            raise InvalidArgument(f"{path}: row {number} lacks {', '.join(lacking)}.")
+        figures = all(isinstance(row[column], int | float | None) for column in _FIGURES)
+        if not figures or not isinstance(row["correct"], bool):
+            raise InvalidArgument(f"{path}: row {number} has text for a number or for `correct`.")
+    table = to_table(rows)
+    table.attrs = {key: stored.get(key, {}) for key in ("environment", "skipped")}
+    return table
+
+
+def reference_results(experiment: str) -> pd.DataFrame:
+    """The results that ship with the package, which were measured on a GPU."""
+    table = load_results(REFERENCE_RESULTS / f"{experiment}.json")
+    table.attrs["stored"] = True
+    return table

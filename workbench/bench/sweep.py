@@ -1,0 +1,149 @@
+"""Runs an experiment over a grid of parameters."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import groupby, product
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.bench import peer_process
+from workbench.bench.measure import Method, Row, measure
+from workbench.bench.progress import progress_bar
+from workbench.bench.results import describe_environment, to_table
+from workbench.bench.timer import MODES
+from workbench.experiments import find_experiment
+from workbench.experiments.record import Contender, Experiment, Point, from_user
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.tensors import require_choice, require_integer
+from workbench.runtime.world import World, resolve_backend
+
+MAX_POINTS = 10_000
+MAX_EMULATED_BYTES = 1 << 30  # of one message, over all ranks
+_MAX_RANK_STREAMS = 8
+
+
+def sweep(
+    experiment: str | Experiment,
+    *,
+    world: World | None = None,
+    backend: str = "auto",
+    contenders: Mapping[str, Any] | Sequence[Any] | None = None,
+    mode: str = "graph",
+    streams: str = "auto",
+    samples: int = 21,
+    seed: int = 0,
+    progress: bool = True,
+    **parameters: object,
+) -> pd.DataFrame:
+    """Check every contender at every combination of `parameters`, and time those that are right.
+
+    A dict of `contenders` adds yours to the built-in ones: kernels, or functions that are called
+    like the operation. A list names exactly who runs; its items are built-in names, kernels or
+    such dicts. `mode` is `graph`, `cold` (L2 flushed) or `eager`. `streams` is `one` or
+    `per-rank`; `auto` gives each rank a stream when a peer takes part.
+
+    The emulator checks results and counts traffic, and leaves the times empty.
+    """
+    record = find_experiment(experiment)
+    require_choice("mode", mode, MODES)
+    require_choice("streams", streams, ("auto", "one", "per-rank"))
+    if world is not None:
+        if not isinstance(world, World):
+            raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
+        parameters.setdefault("ranks", world.size)
+    backend = resolve_backend(backend) if world is None else world.backend.name
+    points = _grid(record, parameters, world, backend)
+    chosen, skipped = _choose(record, contenders, backend, streams)
+    with_peers = any(contender.peer for contender in chosen)
+    seed, samples = require_integer("seed", seed, 0), require_integer("samples", samples, 1, 10_000)
+
+    rows: list[Row] = []
+    with progress_bar(record.name, len(points), progress) as bar:
+        for ranks, same_ranks in groupby(points, key=lambda point: point["ranks"]):
+            per_rank = streams == "per-rank" or (with_peers and ranks <= _MAX_RANK_STREAMS)
+            method = Method(mode, per_rank, samples)
+            own = nullcontext(world) if world else World(ranks, backend=backend, seed=seed)
+            with own as running:
+                for found in _measure_all(record, running, list(same_ranks), chosen, method, seed):
+                    rows += found
+                    bar.update()
+    skipped |= {row["contender"]: row["note"] for row in rows if row["correct"] is None}
+    table = to_table([row for row in rows if row["correct"] is not None])
+    table.attrs = {"environment": describe_environment(), "skipped": skipped}
+    return table
+
+
+def _grid(
+    record: Experiment, parameters: Mapping[str, object], world: World | None, backend: str
+) -> list[Point]:
+    values = record.points(parameters)
+    if world is not None and values["ranks"] != [world.size]:
+        raise InvalidArgument(f"ranks={parameters['ranks']!r}, but the world has {world.size}.")
+    if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
+        raise InvalidArgument(f"That is {count} points, and a sweep takes at most {MAX_POINTS}.")
+    values = {"ranks": values["ranks"]} | values
+    points: list[Point] = [dict(zip(values, at, strict=True)) for at in product(*values.values())]
+    largest = max(record.message_bytes(point) * point["ranks"] for point in points)
+    # Inputs, every contender's outputs and the oracle take about 16 times the messages.
+    limit = MAX_EMULATED_BYTES if backend == "cpu" else torch.cuda.mem_get_info()[1] // 16
+    if largest > limit:
+        raise ResourceExhausted(
+            f"The ranks' messages come to {largest} bytes, and this backend takes {limit}."
+        )
+    return points
+
+
+def _choose(
+    record: Experiment, contenders: object, backend: str, streams: str
+) -> tuple[list[Contender], dict[str, str]]:
+    """The contenders that run, and why the others do not."""
+    built_in = {contender.name: contender for contender in record.contenders}
+    if isinstance(contenders, str | Kernel):
+        contenders = [contenders]
+    if not isinstance(contenders, Sequence | Mapping | None):
+        raise InvalidArgument(f"contenders must be a dict or a list, not {contenders!r}.")
+    chosen: dict[str, Contender] = {}
+    for item in contenders if isinstance(contenders, Sequence) else [*built_in, contenders or {}]:
+        if isinstance(item, str):
+            require_choice("a contender", item, list(built_in))
+            chosen[item] = built_in[item]
+            continue
+        named = item if isinstance(item, Mapping) else {getattr(item, "name", "yours"): item}
+        for name, entry in named.items():
+            if not isinstance(name, str) or name in built_in or name in chosen:
+                raise InvalidArgument(f"Give the contender {name!r} a name that is not in use.")
+            chosen[name] = from_user(name, entry)
+    skipped = {}
+    for name, contender in chosen.items():
+        reason = "It needs a GPU." if contender.peer and backend == "cpu" else contender.missing()
+        if contender.peer and streams == "one":
+            reason = reason or "It needs a stream for each rank."
+        if reason:
+            skipped[name] = reason
+    if len(skipped) == len(chosen):
+        raise InvalidArgument(f"No contender can run. {' '.join(set(skipped.values()))}".strip())
+    return [each for name, each in chosen.items() if name not in skipped], skipped
+
+
+def _measure_all(
+    record: Experiment,
+    world: World,
+    points: list[Point],
+    contenders: list[Contender],
+    method: Method,
+    seed: int,
+) -> Iterator[list[Row]]:
+    """Each point's rows. Built-in contenders follow a peer into its process, to run beside it."""
+    away = []
+    if any(contender.peer for contender in contenders):
+        away = [contender for contender in contenders if contender in record.contenders]
+    here = [contender for contender in contenders if contender not in away]
+    names = [contender.name for contender in away]
+    with peer_process.measuring(record, world, points, names, method, seed) as arriving:
+        for point in points:
+            rows = next(arriving) if away else []
+            yield rows + (measure(record.trial(world, point, seed), here, method) if here else [])

@@ -1,0 +1,124 @@
+"""Times calls on the GPU with events. docs/measuring.md explains the method."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from workbench.runtime.world import World
+
+MODES = ("graph", "cold", "eager")
+_SAMPLE_US = 2000.0
+_CYCLES_PER_SECOND = 2e9  # more than any GPU has, so that a spin is never too short
+
+
+@contextmanager
+def _all_devices(world: World) -> Iterator[None]:
+    """Fork the other devices from the first one's stream and join them again, so that its events
+    span the slowest rank and its graph holds them all."""
+    first, *others = dict.fromkeys(world.devices)
+    origin = torch.cuda.current_stream(first)
+    sides = [torch.cuda.Stream(device) for device in others]
+    with ExitStack() as stack:
+        for side in sides:
+            side.wait_stream(origin)
+            stack.enter_context(torch.cuda.stream(side))
+        with torch.cuda.device(first):
+            yield
+    for side in sides:
+        origin.wait_stream(side)
+
+
+class Timed:
+    """Calls of `run`, back to back, ready to be sampled.
+
+    `graph` replays them as a CUDA graph, `eager` makes them from Python, and `cold` replays a
+    single call after flushing L2.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        run: Callable[[], Any],
+        mode: str,
+        rank_streams: bool,
+        most_calls: int = 200,
+    ) -> None:
+        self._world, self._run, self._mode, self._rank_streams = world, run, mode, rank_streams
+        self.samples: list[float] = []  # microseconds a call
+        self.host_samples: list[float] = []
+        self.result: Any = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._launch_seconds = 1e-3
+        with torch.cuda.device(world.devices[0]):
+            self._calls = 1
+            self._make_calls()  # compiles, loads and sizes the workspace
+            world.synchronize()
+            self._prepare(1 if mode == "cold" else 4)
+            if mode != "cold":
+                self._prepare(int(min(max(_SAMPLE_US / self._time()[0], 4), most_calls)))
+
+    def sample(self) -> None:
+        with torch.cuda.device(self._world.devices[0]):
+            device_us, host_us = self._time()
+        self.samples.append(device_us)
+        self.host_samples.append(host_us)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    def _make_calls(self) -> None:
+        streams = self._world.rank_streams() if self._rank_streams else nullcontext()
+        with _all_devices(self._world), streams:
+            for _ in range(self._calls):
+                self.result = self._run()
+
+    def _prepare(self, calls: int) -> None:
+        self._calls = calls
+        if self._mode != "eager":
+            # Not torch.cuda.graph(), which collects garbage and empties the cache each time.
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                self._graph.capture_begin()
+                try:
+                    self._make_calls()
+                finally:
+                    self._graph.capture_end()
+        for _ in range(2):  # the first replay uploads the graph
+            self._time()
+
+    def _time(self) -> tuple[float, float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if self._graph is not None:
+            # Keep the GPU busy until the host has submitted every branch of the graph.
+            torch.cuda._sleep(int((2 * self._launch_seconds + 1e-4) * _CYCLES_PER_SECOND))
+        if self._mode == "cold":
+            self._flush_l2()
+        start.record()
+        began = time.perf_counter()
+        if self._graph is not None:
+            self._graph.replay()
+        else:
+            self._make_calls()
+        self._launch_seconds = time.perf_counter() - began
+        end.record()
+        self._world.synchronize()
+        return start.elapsed_time(end) * 1e3 / self._calls, self._launch_seconds * 1e6 / self._calls
+
+    def _flush_l2(self) -> None:
+        with _all_devices(self._world):
+            for device in set(self._world.devices):
+                nbytes = 2 * torch.cuda.get_device_properties(device).L2_cache_size
+                # Reading it afterwards leaves no dirty lines for the call to write back.
+                torch.zeros(nbytes // 4, device=device).sum()
+
+
+def interleave(all_timed: Sequence[Timed], samples: int) -> None:
+    """Take turns, so that a drifting clock or a noisy neighbour affects all alike."""
+    for _ in range(samples):
+        for timed in all_timed:
+            timed.sample()
