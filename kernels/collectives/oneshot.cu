@@ -5,7 +5,7 @@
 // calls later, by a peer that has had our greeting for the call in between.
 #include "collectives/tiles.cuh"
 
-__global__ void __launch_bounds__(MAX_THREADS)
+__global__ void __launch_bounds__(MAX_THREADS, 1)
 all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
                    T* residual_out, int elements, int hidden, float eps, float weight_bias,
                    int walk, bool aligned, bool fused) {
@@ -16,7 +16,7 @@ all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* we
   launch.release_successor();
   wb::phase("send");
   Packs current = message.load(x, message.tile(0)), next = message.load(x, message.tile(1));
-  const wb::Comm comm = launch.enter();
+  wb::Comm comm = launch.enter();
   const auto buffer = comm.buffer<Pack>();
   const auto slots = [&](unsigned index) { return buffer + (index / 32 * comm.size() * 32 + index % 32); };
 
@@ -28,6 +28,7 @@ all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* we
 
   // Sends run one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
   send(message.tile(0), current);
+  comm.greet();
   for (int step = 0; message.has(step); ++step) {
     const Tile tile = message.tile(step);
     send(message.tile(step + 1), next);

@@ -13,6 +13,7 @@ constexpr int PER_PACK = wb::PER_PACK<T>;
 // How many sources a thread polls at once.
 constexpr int BATCH = WB_RANKS < 8 ? WB_RANKS : 8;
 
+// Pass these by reference: NVRTC 13.0 may never return from a loop that changes a by-value copy.
 struct Packs {
   Pack at[PACKS];
 };
@@ -79,9 +80,7 @@ struct Message {
 // Receives one pack from every peer, `stride` packs apart, and adds them to `own` in rank order.
 __device__ __forceinline__ Pack sum_over_ranks(const wb::Comm& comm, wb::Symmetric<Pack> from,
                                                int stride, const Pack& own, wb::Site site = {}) {
-  Floats<T> sum;
-#pragma unroll
-  for (float& value : sum.at) value = -0.f;  // the one float that changes no other
+  Floats<T> sum = {};  // from +0, so that the signs of zeros on the wire make no difference
 #pragma unroll 1
   for (int first = 0; first < comm.size(); first += BATCH) {
     Pack packs[BATCH];
@@ -119,7 +118,7 @@ struct Epilogue {
   };
 
   wb::ClusterSum cluster_sum;
-  float squares = 0.f;
+  float squares = 0.f, per_element = __fdividef(1.f, message.hidden);
 
   // Apart from finish, so that these loads are in flight while the thread polls.
   __device__ __forceinline__ Operands load(const Tile& tile) const {
@@ -139,7 +138,7 @@ struct Epilogue {
   }
 
   // The whole cluster calls this together. Packs that the tile lacks are zero in `sums`.
-  __device__ __forceinline__ void finish(int step, Packs sums, const Operands& operands) {
+  __device__ __forceinline__ void finish(int step, Packs& sums, const Operands& operands) {
     const Tile tile = message.tile(step);
     if (!fused) return message.store(out, tile, sums);
 #pragma unroll
@@ -151,7 +150,7 @@ struct Epilogue {
     message.store(residual_out, tile, sums);
     if (tile.part < message.parts() - 1) return;
 
-    const float scale = rsqrtf(cluster_sum(squares) / message.hidden + eps);
+    const float scale = rsqrtf(cluster_sum(squares) * per_element + eps);
     squares = 0.f;
     normalise(tile, sums, operands, scale);
     // The row's earlier tiles come back from where this very thread stored them.
@@ -169,11 +168,12 @@ struct Epilogue {
     return wb::to_pack(sum);
   }
 
-  __device__ __forceinline__ void normalise(const Tile& tile, Packs packs, const Operands& operands,
-                                            float scale) const {
+  __device__ __forceinline__ void normalise(const Tile& tile, const Packs& sums,
+                                            const Operands& operands, float scale) const {
+    Packs packs;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
-      Floats<T> z = wb::to_floats<T>(packs.at[k]);
+      Floats<T> z = wb::to_floats<T>(sums.at[k]);
 #pragma unroll
       for (int e = 0; e < PER_PACK; ++e) {
         const Floats<W> gains = wb::to_floats<W>(operands.weight[k][e / wb::PER_PACK<W>]);

@@ -6,7 +6,7 @@
 // calls later, by a peer that has had our greeting for the call in between.
 #include "collectives/tiles.cuh"
 
-__global__ void __launch_bounds__(MAX_THREADS)
+__global__ void __launch_bounds__(MAX_THREADS, 1)
 all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
                    T* residual_out, int elements, int hidden, float eps, float weight_bias,
                    int walk, bool aligned, bool fused, int term_packs) {
@@ -16,7 +16,7 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
   Packs next = message.load(x, message.tile(0)), scattered = {}, reduced = {};
-  const wb::Comm comm = launch.enter();
+  wb::Comm comm = launch.enter();
   const auto terms = comm.buffer<Pack>(), sums = terms + term_packs;
   const auto owner = [&](unsigned index) { return int(index / 32 % comm.size()); };
   const auto slots = [&](unsigned index) {
@@ -33,7 +33,8 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
     }
   };
 
-  const auto reduce = [&](const Tile& tile, Packs packs) {
+  // Replaces the packs that this rank owns by their sums.
+  const auto reduce = [&](const Tile& tile, Packs& packs) {
     wb::phase("reduce");
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
@@ -41,36 +42,45 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
       packs.at[k] = sum_over_ranks(comm, slots(tile.index[k]), 32, packs.at[k]);
       comm.send_to_peers(sums + tile.index[k], packs.at[k]);
     }
-    return packs;
   };
 
-  const auto gather = [&](const Tile& tile, Packs packs) {
+  // Replaces all the others.
+  const auto gather = [&](const Tile& tile, Packs& packs) {
     wb::phase("gather");
     comm.receive(packs.at, [&](int k) WB_LAMBDA {
       const int from = owner(tile.index[k]);
       return wb::Expected{tile.count[k] > 0 && from != comm.rank() ? from : -1, sums + tile.index[k]};
     });
+    // No sum is -0, so this undoes just what sending did, and all ranks have the owner's bits.
+#pragma unroll
+    for (int i = 0; i < 4 * PACKS; ++i)
+      if (packs.at[i / 4].word[i % 4] == wb::SIGN_BIT) packs.at[i / 4].word[i % 4] = 0;
     wb::phase("finish");
-    return packs;
   };
 
   if (walk == ONE_TILE) {
     const Tile tile = message.tile(0);
     scatter(tile, next);
+    comm.greet();
     const auto operands = epilogue.load(tile);
-    const Packs total = gather(tile, reduce(tile, next));
-    if (message.has(0)) epilogue.finish(0, total, operands);
+    reduce(tile, next);
+    gather(tile, next);
+    if (message.has(0)) epilogue.finish(0, next, operands);
   } else {
+    comm.greet();
     // Each hop runs one tile ahead of the next, so that a poll seldom has to be repeated.
     for (int step = -2; message.has(max(step, 0)); ++step) {
       const Packs current = next;
       scatter(message.tile(step + 2), current);
       next = message.load(x, message.tile(step + 3));
       const auto operands = epilogue.load(message.tile(step));
-      const Packs owned = reduce(message.tile(step + 1), scattered);
-      if (step >= 0) epilogue.finish(step, gather(message.tile(step), reduced), operands);
+      reduce(message.tile(step + 1), scattered);
+      if (step >= 0) {
+        gather(message.tile(step), reduced);
+        epilogue.finish(step, reduced, operands);
+      }
+      reduced = scattered;
       scattered = current;
-      reduced = owned;
     }
   }
   wb::phase("leave");

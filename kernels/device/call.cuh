@@ -2,7 +2,7 @@
 //
 // Header on each rank:  [epoch][calls begun][a peer failed][we failed][greetings: epoch % 2][source][flags]
 //
-// On entering, a rank greets every peer with the epoch and the call's signature, and it does not
+// A rank greets every peer with the epoch and the call's signature, and it does not
 // leave before it has every peer's greeting. So a peer is at most one call ahead, and a greeting
 // for call n + 1 proves that its sender is done with call n: two buffers are enough for anything.
 #pragma once
@@ -27,11 +27,15 @@ class Call : public Launch {
  public:
   WB_VERB explicit Call(const Launch& launch) : Launch(launch) {
     clock = load<Order::relaxed>(header(EPOCH), self()) & ~(TICK - 1);
+  }
+
+  // Every thread calls this once, before its first wait.
+  WB_VERB void greet() {
     if (blockIdx.x != 0) return;
-    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x) {
-      if (peer == rank()) begun = fetch_add(header(BEGUN), self(), TICK);
-      else store<Order::relaxed>(greeting_from(rank()), in_world(peer), greeting());
-    }
+    if (threadIdx.x == 0) begun = exchange(header(BEGUN), self(), clock + TICK);
+#pragma unroll 1
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
+      if (peer != rank()) store<Order::relaxed>(greeting_from(rank()), in_world(peer), greeting());
   }
 
   // How many calls the group has finished, modulo 2^32.
@@ -40,12 +44,7 @@ class Call : public Launch {
   // Polls until ready() is true or the world has failed. `peer` is who gets the blame.
   template <class Ready>
   WB_VERB void wait_until(int peer, Ready ready, Site site = {}) const {
-    u64 since = 0;
-    for (u32 polls = 1; !ready(); ++polls) {
-      if (!pause(polls, peer, site)) continue;
-      if (since == 0) since = nanoseconds();
-      if (must_give_up(*this, peer, since, site)) return;
-    }
+    poll(ready, [&]() WB_LAMBDA { return peer; }, site);
   }
 
   // Returns once `peer` has entered this call, and so has finished all that it launched before.
@@ -62,21 +61,36 @@ class Call : public Launch {
   // Every thread calls this once, last.
   WB_VERB void leave(Site site = {}) const {
     __syncthreads();  // all of the block have read the epoch before it can move on
-    if (threadIdx.x == 0) fetch_add(header(EPOCH), self(), blockIdx.x ? 1 : TICK - (gridDim.x - 1));
+    if (threadIdx.x == 0) add(header(EPOCH), self(), blockIdx.x ? 1 : TICK - (gridDim.x - 1));
     if (blockIdx.x != 0) return;
-    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x) {
+#pragma unroll 1
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
       if (peer != rank()) wait_for_greeting(peer, site);
-      // A second launch of this group began before the first had left.
-      else if (begun != clock) fail(*this, Reason::overlap, peer, 0, site);
-    }
+    // Another launch of this group had begun the same epoch, and not yet left it.
+    if (threadIdx.x == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
   }
 
  protected:
   u64 clock;  // the epoch, still in the top bits
 
+  template <class Ready, class Late>
+  WB_VERB void poll(Ready ready, Late late_peer, Site site) const {
+    u64 since = 0;
+#pragma unroll 1
+    for (u32 polls = 1; !ready(); ++polls) {
+      if (__builtin_expect(!pause(polls, late_peer(), site), true)) continue;
+      if (since == 0) since = nanoseconds();
+      if (must_give_up(*this, late_peer(), since, site)) return;
+    }
+  }
+
   WB_VERB int self() const { return in_world(rank()); }
+  template <class T>
+  WB_VERB Symmetric<T> part_of(const Window& window, long first, long bytes) const {
+    return {&window, first, window.base[self()] + first, first, first + bytes};
+  }
   WB_VERB Symmetric<u64> header(int word) const {
-    return Symmetric<u64>{&group.header, 0, 0, long(group.header.bytes)} + word;
+    return part_of<u64>(group.header, 0, group.header.bytes) + word;
   }
 
  private:
@@ -90,9 +104,10 @@ class Call : public Launch {
 
   // These two take the call by value, which keeps the caller's copy in registers.
   WB_COLD static void fail(Call call, Reason reason, int peer, u32 theirs, Site site) {
-    if (fetch_add(call.header(WE_FAILED), call.self(), 1) != 0) return;
+    if (exchange(call.header(WE_FAILED), call.self(), 1) != 0) return;
     record_failure(call.group.failures, call.self(), reason, call.rank(), peer,
                    u32(call.group.signature), theirs, site);
+#pragma unroll 1
     for (int other = 0; other < call.size(); ++other)
       if (other != call.rank()) store<Order::relaxed>(call.header(PEER_FAILED), call.in_world(other), 1ull);
   }
@@ -102,6 +117,7 @@ class Call : public Launch {
     // The awaited peer may itself be stuck: blame one that is in another call, or never came.
     Reason reason = Reason::timeout;
     u32 theirs = 0;
+#pragma unroll 1
     for (int other = call.size() - 1; other >= 0 && reason != Reason::mismatch; --other) {
       if (other == call.rank()) continue;
       const u64 heard = load<Order::relaxed>(call.greeting_from(other), call.self());

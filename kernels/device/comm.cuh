@@ -10,6 +10,8 @@ struct Expected {
   Symmetric<Pack> at;
 };
 
+constexpr u32 SIGN_BIT = 1u << 31;
+
 class Comm : public detail::Call {
  public:
   using Call::Call;
@@ -65,7 +67,7 @@ class Comm : public detail::Call {
   // ---- Verbs of one thread ----
 
   template <Order ORDER = Order::plain, class T>
-  WB_VERB void store(int peer, Symmetric<T> to, T value) const {
+  WB_VERB void store(int peer, Symmetric<T> to, const T& value) const {
     static_assert(ORDER != Order::acquire, "a store cannot acquire");
     static_assert(ORDER == Order::plain || sizeof(T) >= 4, "an ordered store has 4, 8 or 16 bytes");
     detail::store<ORDER>(to, in_world(peer), value);
@@ -92,65 +94,62 @@ class Comm : public detail::Call {
     }, site);
   }
 
-  // Sends 16- or 32-bit floats that are their own flag: no fence, one hop. A word travels inverted,
-  // and zero means that it has not arrived. The one word that would travel as zero is NaN in every
-  // float type, and becomes another NaN. `to` must be zero, as receive leaves it.
+  // Sends floats that are their own flag: no fence, one hop. A word of zero has not arrived, so a
+  // word that is zero travels with its top bit set, which changes only the sign of a zero. `to`
+  // must be zero, as receive leaves it.
   WB_VERB void send(int peer, Symmetric<Pack> to, const Pack& pack) const {
-    store<Order::relaxed>(peer, to, to_wire(pack));
+    store<Order::relaxed>(peer, to, without_zero_words(pack));
   }
 
+  // Each rank starts with its neighbour, so that they do not all write to one peer at once.
   WB_VERB void send_to_peers(Symmetric<Pack> to, const Pack& pack) const {
+    const Pack wire = without_zero_words(pack);
 #pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
-    for (int peer = 0; peer < size(); ++peer)
-      if (peer != rank()) send(peer, to, pack);
+    for (int i = 1; i < size(); ++i) store<Order::relaxed>(u32(rank() + i) % size(), to, wire);
   }
 
-  // Waits for all the packs that expected(0 .. N - 1) name, and empties their places.
+  // Waits for the packs that expected(0 .. N - 1) name, and empties their places. The other
+  // elements of `packs` stay as they are.
   template <int N, class Where>
   WB_VERB void receive(Pack (&packs)[N], Where expected, Site site = {}) const {
-    int late = -1;
+    const auto all_arrived = [&]() WB_LAMBDA {
+      bool all = true;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {  // not `?:`, on which NVRTC 13.0 never returns
-      if (expected(i).peer >= 0) packs[i] = load<Order::relaxed>(expected(i).at);
-      else packs[i] = to_wire(packs[i]);  // a pack that stays here loses the same NaN as its copies
-    }
+      for (int i = 0; i < N; ++i)
+        if (expected(i).peer >= 0) packs[i] = load<Order::relaxed>(expected(i).at);
+#pragma unroll
+      for (int i = 0; i < N; ++i) all &= (expected(i).peer < 0) | has_arrived(packs[i]);
+      return all;
+    };
+    const auto late_peer = [&]() WB_LAMBDA {
+      int late = -1;
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        if (expected(i).peer >= 0 && !has_arrived(packs[i])) late = expected(i).peer;
+      return late;
+    };
+    poll(all_arrived, late_peer, site);
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (!has_arrived(packs[i])) late = expected(i).peer;
-    if (late >= 0) {
-      wait_until(late, [&]() WB_LAMBDA {
-        bool all = true;
-#pragma unroll
-        for (int i = 0; i < N; ++i)
-          if (!has_arrived(packs[i])) packs[i] = load<Order::relaxed>(expected(i).at);
-#pragma unroll
-        for (int i = 0; i < N; ++i) all &= has_arrived(packs[i]);
-        return all;
-      }, site);
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
       if (expected(i).peer >= 0) detail::clear_received(expected(i).at, self());
-#pragma unroll
-      for (u32& word : packs[i].word) word = ~word;
-    }
   }
 
  private:
   template <class T>
   WB_VERB Symmetric<T> half(int which) const {
-    const long bytes = group.workspace.bytes / 2, first = which ? bytes : 0;
-    return {&group.workspace, first, first, first + bytes};
+    const long bytes = group.workspace.bytes / 2;
+    return part_of<T>(group.workspace, which ? bytes : 0, bytes);
   }
 
   WB_VERB Symmetric<u64> flag(int source, int channel) const {
     return header(detail::FLAGS) + (long(channel) * gridDim.x + blockIdx.x) * size() + source;
   }
 
-  WB_VERB static Pack to_wire(Pack pack) {
+  WB_VERB static Pack without_zero_words(const Pack& pack) {
+    Pack wire;
 #pragma unroll
-    for (u32& word : pack.word) word = max(~word, 1u);
-    return pack;
+    for (int w = 0; w < 4; ++w) wire.word[w] = pack.word[w] ? pack.word[w] : SIGN_BIT;
+    return wire;
   }
 
   // Only single words are stored atomically, so each must be there.

@@ -52,6 +52,7 @@ template <class Kernel>
 WB_VERB void run_comm(const Parameters& parameters, Site site, Kernel kernel) {
   run_alone(parameters, site, [&](Launch& launch, const u64* arguments) WB_LAMBDA {
     Comm comm = launch.enter();
+    comm.greet();
     kernel(comm, arguments);
     phase("leave");
     comm.leave(site);

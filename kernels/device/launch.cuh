@@ -62,7 +62,7 @@ class Launch {
 #endif
   }
 
-  // Every thread calls this once, after the wait, and later leave() on the result.
+  // Every thread calls this once, after the wait, and later greet() and leave() on the result.
   WB_VERB Comm enter() const;
 
  protected:

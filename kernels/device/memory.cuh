@@ -16,14 +16,15 @@ template <class T>
 struct Symmetric {
   const Window* window;
   long offset;
+  u64 here;          // its address on this rank
   long first, last;  // the bytes that it may reach; only the emulator looks
 
   WB_VERB Symmetric operator+(long count) const {
-    return {window, offset + count * long(sizeof(T)), first, last};
+    return {window, offset + count * long(sizeof(T)), here + count * sizeof(T), first, last};
   }
   template <class U>
   WB_VERB Symmetric<U> as() const {
-    return {window, offset, first, last};
+    return {window, offset, here, first, last};
   }
 };
 
@@ -45,26 +46,26 @@ WB_VERB T load(Symmetric<T> at, int owner) {
   return value;
 }
 template <Order ORDER, class T>
-WB_VERB void store(Symmetric<T> at, int owner, T value) {
+WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   wb_store(place(at, owner), int(ORDER), &value);
 }
 WB_VERB void clear_received(Symmetric<Pack> at, int owner) { wb_clear_received(place(at, owner)); }
-WB_VERB u64 fetch_add(Symmetric<u64> at, int owner, u64 amount) {
-  return wb_fetch_add(place(at, owner), amount);
-}
+WB_VERB void add(Symmetric<u64> at, int owner, u64 amount) { wb_update(place(at, owner), true, amount); }
+WB_VERB u64 exchange(Symmetric<u64> at, int owner, u64 value) { return wb_update(place(at, owner), false, value); }
 
 #else
 
 template <class T>
-WB_VERB T* address(Symmetric<T> at, int owner) {
-  return static_cast<T*>(__cvta_global_to_generic(at.window->base[owner] + at.offset));
+WB_VERB T* pointer(u64 address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+// Only stores go to other ranks, so the rest need not look up `owner`.
 template <Order ORDER, class T>
-WB_VERB T load(Symmetric<T> at, int owner) {
-  const u64 from = at.window->base[owner] + at.offset;
+WB_VERB T load(Symmetric<T> at, int) {
+  const u64 from = at.here;
   if constexpr (ORDER == Order::plain) {
-    return *address(at, owner);
+    return *pointer<T>(from);
   } else if constexpr (sizeof(T) == 16) {
     static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
     Pack pack;
@@ -90,10 +91,10 @@ WB_VERB T load(Symmetric<T> at, int owner) {
 }
 
 template <Order ORDER, class T>
-WB_VERB void store(Symmetric<T> at, int owner, T value) {
+WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   const u64 to = at.window->base[owner] + at.offset;
   if constexpr (ORDER == Order::plain) {
-    *address(at, owner) = value;
+    *pointer<T>(to) = value;
   } else if constexpr (sizeof(T) == 16) {
     static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
     const Pack pack = bit_cast<Pack>(value);
@@ -116,12 +117,13 @@ WB_VERB void store(Symmetric<T> at, int owner, T value) {
 }
 
 // Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's store.
-WB_VERB void clear_received(Symmetric<Pack> at, int owner) { *address(at, owner) = Pack{}; }
+WB_VERB void clear_received(Symmetric<Pack> at, int) { *pointer<Pack>(at.here) = Pack{}; }
 
-// Relaxed, and only on the caller's own rank.
-WB_VERB u64 fetch_add(Symmetric<u64> at, int owner, u64 amount) {
-  return atomicAdd(address(at, owner), amount);
+// Both are relaxed atomics.
+WB_VERB void add(Symmetric<u64> at, int, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" :: "l"(at.here), "l"(amount) : "memory");
 }
+WB_VERB u64 exchange(Symmetric<u64> at, int, u64 value) { return atomicExch(pointer<u64>(at.here), value); }
 
 #endif
 

@@ -32,7 +32,7 @@ void wb_require_peer(int peer, int size);
 void wb_load(wb_place place, int order, void* value);
 void wb_store(wb_place place, int order, const void* value);
 void wb_clear_received(wb_place place);
-unsigned long long wb_fetch_add(wb_place place, unsigned long long amount);
+unsigned long long wb_update(wb_place place, bool add, unsigned long long operand);
 void wb_fence(bool system_scope);
 bool wb_pause(int peer, const char* file, int line);
 

@@ -84,7 +84,7 @@ template <class T> WB_VERB void __stcs(T* to, T value) { *to = value; }
 
 // Fibers switch only inside the emulator's calls, so an uninstrumented update is atomic.
 template <class T, class Update>
-WB_COLD T wb_update(T* address, T operand, T compare, Update update) {
+WB_COLD T wb_apply(T* address, T operand, T compare, Update update) {
   const T old = *address;
   *address = update(old, operand, compare);
   return old;
@@ -95,7 +95,7 @@ template <class T> struct wb_same { using type = T; };
   template <class T>                                                     \
   WB_VERB T name(T* address, typename wb_same<T>::type operand) {        \
     wb_before_atomic(address, sizeof(T));                                \
-    return wb_update(address, operand, operand, [](T old, T value, T) { return T(result); }); \
+    return wb_apply(address, operand, operand, [](T old, T value, T) { return T(result); }); \
   }
 WB_ATOMIC(atomicAdd, old + value)
 WB_ATOMIC(atomicSub, old - value)
@@ -111,5 +111,5 @@ WB_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 template <class T>
 WB_VERB T atomicCAS(T* address, typename wb_same<T>::type compare, typename wb_same<T>::type operand) {
   wb_before_atomic(address, sizeof(T));
-  return wb_update(address, operand, compare, [](T old, T value, T wanted) { return old == wanted ? value : old; });
+  return wb_apply(address, operand, compare, [](T old, T value, T wanted) { return old == wanted ? value : old; });
 }

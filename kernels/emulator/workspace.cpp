@@ -194,13 +194,13 @@ WB_EXPORT void wb_clear_received(wb_place place) {
   machine->arrivals.erase(address);
 }
 
-WB_EXPORT unsigned long long wb_fetch_add(wb_place place, unsigned long long amount) {
+WB_EXPORT unsigned long long wb_update(wb_place place, bool add, unsigned long long operand) {
   Thread& thread = called_from(WB_CALLER);
   const uint64_t address = checked_address(thread, place, "updates");
   perhaps_give_way();
   log(thread, access_event(Kind::update, Order::relaxed, Space::symmetric, place.owner, address, 8));
-  const uint64_t old = *reinterpret_cast<uint64_t*>(address), sum = old + amount;
-  write_memory(address, reinterpret_cast<const char*>(&sum), 8, place_number(place.owner, place.offset));
+  const uint64_t old = *reinterpret_cast<uint64_t*>(address), value = add ? old + operand : operand;
+  write_memory(address, reinterpret_cast<const char*>(&value), 8, place_number(place.owner, place.offset));
   return old;
 }
 

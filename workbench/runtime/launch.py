@@ -30,7 +30,7 @@ class Plan:
     prepared: dict[Any, Any] = field(default_factory=dict)  # the backend's own notes
 
     def __post_init__(self) -> None:
-        codes = ("d" if each.is_float else "q" for each in self.variant.source.parameters)
+        codes = (each.struct_code for each in self.variant.source.parameters)
         self.rank_format = struct.Struct("<4Q" + ("".join(codes) or "8x"))
 
     def launch(self, *arguments: Any) -> None:

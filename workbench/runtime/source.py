@@ -88,7 +88,14 @@ class Parameter:
     def from_word(self, word: str) -> str:
         if self.is_pointer:
             return f"({self.declared})wb::detail::as_pointer({word})"
-        return f"({self.declared})" + (f"wb::bit_cast<double>({word})" if self.is_float else word)
+        if self.is_float:
+            return f"wb::bit_cast<{self.type}>({word if self.type == 'double' else f'wb::u32({word})'})"
+        return f"({self.declared}){word}"
+
+    @property
+    def struct_code(self) -> str:
+        """How its word of 8 bytes is packed."""
+        return {"float": "f4x", "double": "d"}[self.type] if self.is_float else "q"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from functools import cache
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from workbench.runtime.backend import Variant
 from workbench.runtime.errors import CompileError, Unimplemented
 from workbench.runtime.files import cached
 
+_SECONDS = 60
 INSTALL_ADVICE = (
     'In the project\'s folder, run pip install ".[cu13]", or ".[cu12]" if torch is built for '
     "CUDA 12."
@@ -73,16 +76,34 @@ def build_cubin(
     version, includes = toolkit()
 
     def build(cubin: Path) -> None:
-        nvrtc = import_nvrtc()
-        texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
-        program = nvrtc.createProgram(translation.text, "main.cu", texts, names)
+        # NVRTC can loop forever and cannot be stopped, so it gets a thread that we can abandon.
+        result: SimpleQueue[bytes | str] = SimpleQueue()
+        job = translation.text, headers, [*options, f"-I{includes}"]
+        Thread(target=lambda: result.put(_compile(*job)), daemon=True).start()
         try:
-            nvrtc.compileProgram(program, [*options, f"-I{includes}"])
-            cubin.write_bytes(nvrtc.getCUBIN(program))
-        except nvrtc.NVRTCError:
-            raise source.compile_error(nvrtc.getProgramLog(program)) from None
-        finally:
-            nvrtc.destroyProgram(program)
+            compiled = result.get(timeout=_SECONDS)
+        except Empty:
+            raise CompileError(
+                f"NVRTC did not finish {source.name} in {_SECONDS} s. It is known to hang on "
+                "structs of arrays that are passed by value and changed in a loop."
+            ) from None
+        if isinstance(compiled, str):
+            raise source.compile_error(compiled)
+        cubin.write_bytes(compiled)
 
     key = translation.text, sorted(headers.items()), options, version
     return cached(f"{source.name}.cubin", key, build)
+
+
+def _compile(text: str, headers: dict[str, str], options: list[str]) -> bytes | str:
+    """The cubin, or the compiler's complaints."""
+    nvrtc = import_nvrtc()
+    texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
+    program = nvrtc.createProgram(text, "main.cu", texts, names)
+    try:
+        nvrtc.compileProgram(program, options)
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # cupy drops the last byte
+    except nvrtc.NVRTCError:
+        return str(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
