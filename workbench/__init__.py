@@ -1,6 +1,7 @@
 """A workbench for the GPU kernels that hold multi-GPU LLM inference together."""
 
 import importlib
+import sys
 from typing import Any
 
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
@@ -22,6 +23,11 @@ _LAZY = {
     "sweep": "bench.sweep",
     "load_results": "bench.results",
     "save_results": "bench.results",
+    "reference_results": "bench.results",
+    "check": "bench.check",
+    "Experiment": "experiments.record",
+    "plot": "view.plot",
+    "explore": "view.panel",
 }
 
 __all__ = [
@@ -49,3 +55,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext workbench` registers `%%kernel`. So does importing the package in a notebook."""
+    importlib.import_module(f"{__name__}.view.magic").register(shell)
+
+
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    load_ipython_extension(_shell)

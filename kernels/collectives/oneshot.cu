@@ -5,7 +5,7 @@
 // calls later, by a peer that has had our greeting for the call in between.
 #include "collectives/tiles.cuh"
 
-__global__ void __launch_bounds__(MAX_THREADS, 1)
+__global__ void __launch_bounds__(512, 1)
 all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
                    T* residual_out, int elements, int hidden, float eps, float weight_bias,
                    int walk, bool aligned, bool fused) {
@@ -41,6 +41,7 @@ all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* we
       if (tile.count[k] > 0) current.at[k] = sum_over_ranks(comm, slots(tile.index[k]), 32, current.at[k]);
 
     wb::phase("finish");
+    if (step == 0) comm.look_for_greetings();
     epilogue.finish(step, current, operands);
     current = next;
     next = later;

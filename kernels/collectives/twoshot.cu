@@ -6,7 +6,7 @@
 // calls later, by a peer that has had our greeting for the call in between.
 #include "collectives/tiles.cuh"
 
-__global__ void __launch_bounds__(MAX_THREADS, 1)
+__global__ void __launch_bounds__(512, 1)
 all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
                    T* residual_out, int elements, int hidden, float eps, float weight_bias,
                    int walk, bool aligned, bool fused, int term_packs) {
@@ -65,6 +65,7 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
     const auto operands = epilogue.load(tile);
     reduce(tile, next);
     gather(tile, next);
+    comm.look_for_greetings();
     if (message.has(0)) epilogue.finish(0, next, operands);
   } else {
     comm.greet();
@@ -77,6 +78,7 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
       reduce(message.tile(step + 1), scattered);
       if (step >= 0) {
         gather(message.tile(step), reduced);
+        if (step == 0) comm.look_for_greetings();
         epilogue.finish(step, reduced, operands);
       }
       reduced = scattered;

@@ -58,6 +58,11 @@ class Call : public Launch {
       fail(*this, Reason::mismatch, peer, heard >> 32, site);
   }
 
+  // Starts the load that leave() would otherwise wait for. Best called once data has arrived.
+  WB_VERB void look_for_greetings() {
+    if (blockIdx.x == 0 && threadIdx.x < size()) seen = load<Order::relaxed>(greeting_from(threadIdx.x), self());
+  }
+
   // Every thread calls this once, last.
   WB_VERB void leave(Site site = {}) const {
     __syncthreads();  // all of the block have read the epoch before it can move on
@@ -65,7 +70,7 @@ class Call : public Launch {
     if (blockIdx.x != 0) return;
 #pragma unroll 1
     for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
-      if (peer != rank()) wait_for_greeting(peer, site);
+      if (peer != rank() && (peer != threadIdx.x || seen != greeting())) wait_for_greeting(peer, site);
     // Another launch of this group had begun the same epoch, and not yet left it.
     if (threadIdx.x == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
   }
@@ -94,7 +99,7 @@ class Call : public Launch {
   }
 
  private:
-  u64 begun = 0;
+  u64 begun = 0, seen = 0;
 
   // Odd, so that a fresh header holds no greeting.
   WB_VERB u64 greeting() const { return group.signature << 32 | (epoch() * 2 + 1); }

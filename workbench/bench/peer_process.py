@@ -29,7 +29,12 @@ class _Stopped(Exception):
 
 @contextmanager
 def measuring(
-    record: Experiment, world: World, points: list[Point], names: list[str], method: Method, seed: int
+    record: Experiment,
+    world: World,
+    points: list[Point],
+    names: list[str],
+    method: Method,
+    seed: int,
 ) -> Iterator[Iterator[list[Row]]]:
     """Each point's rows in turn. Where a peer hangs or crashes, the others run again without it."""
     job = {

@@ -18,7 +18,16 @@ from workbench.runtime.files import KERNELS, REFERENCE_RESULTS, digest, write_te
 
 FORMAT, VERSION = "collective-workbench results", 1
 MAX_FILE_BYTES = 256 << 20
-COLUMNS = ("experiment", "contender", "correct", "latency_us", "algbw", "busbw", "device", "topology")
+COLUMNS = (
+    "experiment",
+    "contender",
+    "correct",
+    "latency_us",
+    "algbw",
+    "busbw",
+    "device",
+    "topology",
+)
 _FIGURES = ("latency_us", "algbw", "busbw")
 
 

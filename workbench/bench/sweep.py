@@ -11,7 +11,7 @@ import torch
 
 from workbench.bench import peer_process
 from workbench.bench.measure import Method, Row, measure
-from workbench.bench.progress import progress_bar
+from workbench.bench.progress import Progress, progress_bar
 from workbench.bench.results import describe_environment, to_table
 from workbench.bench.timer import MODES
 from workbench.experiments import find_experiment
@@ -36,7 +36,7 @@ def sweep(
     streams: str = "auto",
     samples: int = 21,
     seed: int = 0,
-    progress: bool = True,
+    progress: Progress = True,
     **parameters: object,
 ) -> pd.DataFrame:
     """Check every contender at every combination of `parameters`, and time those that are right.
@@ -56,13 +56,14 @@ def sweep(
             raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
         parameters.setdefault("ranks", world.size)
     backend = resolve_backend(backend) if world is None else world.backend.name
-    points = _grid(record, parameters, world, backend)
     chosen, skipped = _choose(record, contenders, backend, streams)
+    implied = record.defaults_for(contender.entry for contender in chosen)
+    points = _grid(record, implied | parameters, world, backend)
     with_peers = any(contender.peer for contender in chosen)
     seed, samples = require_integer("seed", seed, 0), require_integer("samples", samples, 1, 10_000)
 
     rows: list[Row] = []
-    with progress_bar(record.name, len(points), progress) as bar:
+    with progress_bar(record.name, len(points), progress) as advance:
         for ranks, same_ranks in groupby(points, key=lambda point: point["ranks"]):
             per_rank = streams == "per-rank" or (with_peers and ranks <= _MAX_RANK_STREAMS)
             method = Method(mode, per_rank, samples)
@@ -70,7 +71,7 @@ def sweep(
             with own as running:
                 for found in _measure_all(record, running, list(same_ranks), chosen, method, seed):
                     rows += found
-                    bar.update()
+                    advance()
     skipped |= {row["contender"]: row["note"] for row in rows if row["correct"] is None}
     table = to_table([row for row in rows if row["correct"] is not None])
     table.attrs = {"environment": describe_environment(), "skipped": skipped}

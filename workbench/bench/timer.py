@@ -83,7 +83,7 @@ class Timed:
             # Not torch.cuda.graph(), which collects garbage and empties the cache each time.
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(torch.cuda.Stream()):
-                self._graph.capture_begin()
+                self._graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     self._make_calls()
                 finally:

@@ -12,7 +12,7 @@ from workbench.collectives.sum_plan import Problem, plan_pieces
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
-from workbench.runtime.kernel import Kernel
+from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.tensors import Tensors
 
 ALGORITHMS = ("auto", "oneshot", "twoshot")
@@ -105,21 +105,6 @@ class _Norm(NamedTuple):
 _NO_NORM = _Norm()
 
 
-def _algorithm_of(kernel: object, asked: str) -> str:
-    for algorithm in ALGORITHMS[1:]:
-        original = Kernel.builtin(algorithm).parsed
-        if (
-            isinstance(kernel, Kernel)
-            and (kernel.name, kernel.parsed.parameters) == (original.name, original.parameters)
-            and asked in ("auto", algorithm)
-        ):
-            return algorithm
-    raise InvalidArgument(
-        f"kernel must keep the name and parameters of Kernel.builtin('oneshot') or of "
-        f"Kernel.builtin('twoshot'), and match algorithm={asked!r}; got {kernel!r}."
-    )
-
-
 def _launch_sum(
     group: Group,
     operation: str,
@@ -131,7 +116,7 @@ def _launch_sum(
 ) -> None:
     tensors.require_choice("algorithm", algorithm, ALGORITHMS)
     if kernel is not None:
-        algorithm = _algorithm_of(kernel, algorithm)
+        algorithm = require_edit_of(kernel, ALGORITHMS[1:] if algorithm == "auto" else [algorithm])
     first = x[0]
     hidden = first.shape[1] if norm.weight else None
     address_bits = (hidden or first.numel()) * first.element_size()

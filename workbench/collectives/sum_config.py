@@ -1,4 +1,7 @@
-"""Chooses how a one-shot or two-shot all-reduce is laid over the GPU."""
+"""Chooses how a one-shot or two-shot all-reduce is laid over the GPU.
+
+The rules come from a sweep of shapes on an H200 (bf16, hidden 7168, 2 to 8 ranks sharing it).
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +18,6 @@ class Config:
     threads: int
     cluster: int
     clusters: int  # at most
-    max_threads: int = 512  # sets the register limit
 
     @property
     def tile_packs(self) -> int:
@@ -38,17 +40,33 @@ def workspace_bytes(algorithm: str, ranks: int, packs: int) -> int:
 
 
 def choose_algorithm(ranks: int, packs: int) -> str:
-    return "oneshot" if ranks <= 2 or packs * PACK_BYTES * ranks <= 1 << 19 else "twoshot"
+    """One-shot, until its extra bytes, summed over ranks, cost more than two-shot's extra hop."""
+    return "oneshot" if packs * PACK_BYTES * (ranks - 1) * (ranks - 2) <= 2 << 20 else "twoshot"
+
+
+def _whole_warps(threads: int, budget: Budget) -> int:
+    return min(ceil_div(threads, RUN) * RUN, budget.threads)
 
 
 def for_rows(algorithm: str, ranks: int, rows: int, row_packs: int, budget: Budget) -> Config:
-    cluster = max(min(budget.cluster, budget.multiprocessors // rows, row_packs * 4 // budget.threads), 1)
-    packs = 1 if row_packs <= cluster * budget.threads else 2
-    threads = min(ceil_div(row_packs, cluster * packs * RUN) * RUN, budget.threads)
-    return Config(algorithm, packs, threads, cluster, budget.multiprocessors // cluster)
+    blocks, most = budget.multiprocessors, budget.threads
+    # Many rows, few peers: two narrow blocks on a multiprocessor cover for each other's waits.
+    if rows > blocks and most < row_packs <= 2 * most and most >= 8 * RUN:
+        if ranks <= 2 or (ranks <= 4 and rows <= 2 * blocks):
+            return Config(algorithm, 4, _whole_warps(ceil_div(row_packs, 4), budget), 1, 2 * blocks)
+    # One multiprocessor's loads and stores limit a block, so spread a row while some are idle.
+    block_packs = most if algorithm == "twoshot" else most // 2 if ranks <= 2 else most // 4
+    spread = min(ceil_div(row_packs, block_packs), blocks // rows)
+    cluster = min(max(spread, ceil_div(row_packs, 2 * most)), budget.cluster, blocks)
+    each = ceil_div(row_packs, cluster)
+    packs = 2 if each > (most // 2 if algorithm == "twoshot" else most) else 1
+    threads = _whole_warps(ceil_div(each, packs), budget)
+    return Config(algorithm, packs, threads, cluster, blocks // cluster)
 
 
-def for_flat(algorithm: str, ranks: int, packs: int, budget: Budget) -> Config:
+def for_flat(algorithm: str, packs: int, budget: Budget) -> Config:
+    """Without the norm a tile is any run of packs, and needs no cluster."""
     each = ceil_div(packs, budget.multiprocessors)
-    threads = min(max(ceil_div(each, RUN), 2) * RUN, budget.threads)
-    return Config(algorithm, 1 if each <= threads else 2, threads, 1, budget.multiprocessors)
+    held = 2 if each > (budget.threads // 2 if algorithm == "twoshot" else budget.threads) else 1
+    threads = _whole_warps(max(ceil_div(each, held), 2 * RUN), budget)
+    return Config(algorithm, held, threads, 1, budget.multiprocessors)

@@ -83,7 +83,7 @@ def _plan_piece(
     while True:
         if problem.hidden is None:
             packs = ceil_div(elements, per_pack)
-            chosen = config or sum_config.for_flat(algorithm, group.size, packs, budget)
+            chosen = config or sum_config.for_flat(algorithm, packs, budget)
             row_packs = chosen.tile_packs
             hidden, rows = row_packs * per_pack, ceil_div(packs, row_packs)
         else:
@@ -96,12 +96,11 @@ def _plan_piece(
         clusters = max(min(rows, chosen.clusters), 1)
         walk = ONE_TILE if rows <= clusters else ONE_TILE_A_ROW
         walk = WIDE_ROWS if row_packs > chosen.tile_packs else walk
-        defines = {"PACKS": chosen.packs, "MAX_THREADS": chosen.max_threads}
         variant = kernel.variant(
             group,
             chosen.threads,
             chosen.cluster,
-            {"T": problem.dtype, "W": problem.weight_dtype, **defines},
+            {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": chosen.packs},
             {"walk": walk, "aligned": problem.aligned, "fused": fused},
         )
         blocks = clusters * chosen.cluster

@@ -101,6 +101,7 @@ EXPERIMENTS = (
         floor_bytes=lambda point: _floor_bytes(point, 2),
         operation=all_reduce,
         contenders=(*_OURS, *flashinfer.ALL_REDUCE, from_function("torch", _torch_sum)),
+        kernels=("oneshot", "twoshot"),
         check_points=_CHECK_POINTS,
     ),
     Experiment(
@@ -115,6 +116,7 @@ EXPERIMENTS = (
         operation=all_reduce_rmsnorm,
         contenders=(*_OURS, *flashinfer.ALL_REDUCE, from_function("torch", _torch_fused)),
         positional=("x", "weight"),
+        kernels=("oneshot", "twoshot"),
         check_points=_CHECK_POINTS,
     ),
 )

@@ -39,7 +39,9 @@ def first_difference(
     return None
 
 
-def _wrong_elements(got: Tensor, right: Tensor, wanted: Expected, tolerance: float | None) -> Tensor:
+def _wrong_elements(
+    got: Tensor, right: Tensor, wanted: Expected, tolerance: float | None
+) -> Tensor:
     nearest = right.to(wanted.dtype)
     wrong = (got != nearest) & ~(got.isnan() & nearest.isnan())
     if not wanted.dtype.is_floating_point or not wanted.rounded or not wrong.any():

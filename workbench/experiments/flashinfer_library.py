@@ -23,7 +23,14 @@ _INSTALL = 'In the project\'s folder, run pip install ".[peers]"'
 class Share(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int)
-        for name in ("multiprocessors", "dry_run", "blocks", "threads", "cluster", "resident_blocks")
+        for name in (
+            "multiprocessors",
+            "dry_run",
+            "blocks",
+            "threads",
+            "cluster",
+            "resident_blocks",
+        )
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.source import C_TYPES
 from workbench.runtime.tensors import dtype_name, require_choice, require_integer
 from workbench.runtime.world import MAX_RANKS, World
 
@@ -127,6 +128,7 @@ class Contender:
     launches: bool = False
     peer: bool = False
     missing: Callable[[], str | None] = lambda: None  # what to install, if anything
+    entry: object = None  # what a user gave
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,8 @@ class Experiment:
     floor_bytes: Callable[[Point], float]
     operation: Callable[..., Any] | None = None
     contenders: tuple[Contender, ...] = ()
+    kernels: tuple[str, ...] = ()  # the built-in ones that `operation` takes edits of, as kernel=
+    size: str = "tokens"  # the parameter that a panel sweeps
     positional: tuple[str, ...] = ("x",)
     options: Callable[[Point], Mapping[str, Any]] = lambda point: {}
     check_points: tuple[Point, ...] = ({},)  # a check makes these calls, one after the other
@@ -160,6 +164,15 @@ class Experiment:
                 f"{self.name} has no parameter {min(unknown)!r}; it has {', '.join(names)}."
             )
         return {p.name: p.parse_all(values.get(p.name, p.default)) for p in self.parameters}
+
+    def defaults_for(self, entries: Iterable[object]) -> dict[str, str]:
+        """The dtype that a kernel among `entries` names for its input, if any does."""
+        for entry in entries:
+            for each in entry.parsed.parameters if isinstance(entry, Kernel) else ():
+                for dtype, names in C_TYPES.items():
+                    if each.name == self.positional[0] and each.type in names:
+                        return {} if dtype == torch.uint8 else {"dtype": dtype_name(dtype)}
+        return {}
 
     def trial(self, world: World, point: Point, seed: int = 0) -> Trial:
         device, dtype = world.devices[0], getattr(torch, point.get("dtype", "float32"))
@@ -197,13 +210,13 @@ def from_function(name: str, function: Callable[..., Any]) -> Contender:
 
 def from_user(name: str, entry: object) -> Contender:
     """A function that is called like the operation, or a kernel."""
-    if isinstance(entry, Kernel):
-        if entry.is_like_builtin:
-            return Contender(name, ours(name, kernel=entry).settings, launches=True)
-        return Contender(name, partial(_bind_by_name, entry), launches=True)
     if not callable(entry):
         raise InvalidArgument(f"Contender {name!r} must be a function or a Kernel, not {entry!r}.")
-    return from_function(name, entry)
+    if not isinstance(entry, Kernel):
+        return from_function(name, entry)
+    edited = ours(name, kernel=entry).settings
+    settings = edited if entry.original else partial(_bind_by_name, entry)
+    return Contender(name, settings, launches=True, entry=entry)
 
 
 def _bind_by_name(kernel: Kernel, trial: Trial) -> list[Setting]:

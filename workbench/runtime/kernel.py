@@ -77,30 +77,37 @@ class Kernel:
         return self.parsed.text
 
     @property
-    def is_like_builtin(self) -> bool:
-        """Whether this is a built-in kernel or an edited copy, which its operation can launch."""
-        originals = (_builtin(name).parsed for name in _builtin_files())
+    def original(self) -> str | None:
+        """The built-in kernel that this is, or is an edited copy of, by name and parameters."""
         own = self.name, self.parsed.parameters
-        return any(own == (original.name, original.parameters) for original in originals)
+        for name in _builtin_files():
+            if own == (_builtin(name).name, _builtin(name).parsed.parameters):
+                return name
+        return None
 
     def replace(self, old: str, new: str, *, file: str | None = None) -> Kernel:
         """A copy in which `old` has become `new`, in the source or in a `file` that it includes."""
-        parsed = self.parsed
-        in_header = file not in (None, parsed.file)
-        if in_header:
-            require_choice("file", file, sorted(parsed.headers))
-        text = parsed.headers[str(file)] if in_header else parsed.text
+        file = file or self.parsed.file
+        require_choice("file", file, list(self.parsed.files))
+        text = self.parsed.files[file]
         if text.count(old) != 1:
             raise InvalidArgument(
-                f"{old!r} must occur once in {file or parsed.file}, not {text.count(old)} times."
+                f"{old!r} must occur once in {file}, not {text.count(old)} times."
             )
-        changed = text.replace(old, new)
-        edits = {**parsed.edits, str(file): changed} if in_header else parsed.edits
         result = copy.copy(self)
-        result.parsed = Source(
-            parsed.text if in_header else changed, self.name, parsed.file, parsed.first_line, edits
-        )
+        result.parsed = self.parsed.with_file(file, text.replace(old, new))
         return result
+
+    def compile(self) -> None:
+        """Raise a compile error now rather than at the first launch. T is taken to be float."""
+        from workbench.runtime.world import World
+
+        if self.original:  # its operation supplies the defines
+            return
+        typed = any(each.type == "T" for each in self.parsed.parameters)
+        guess = {"T": torch.float32} if typed and not self.parsed.declares("T") else {}
+        with World(1) as world:
+            world.resident_blocks(self.variant(world, 32, 1, guess | self._options["defines"]))
 
     def __call__(self, group: Group, /, *arguments: Any, **options: Any) -> None:
         require_group(group)
@@ -181,7 +188,8 @@ class Kernel:
                 f"rank has room for {resident} of {variant.threads} threads, not {blocks}."
             )
         details = f"{details}{', ' if details else ''}{blocks} blocks of {variant.threads} threads"
-        ours = self.parsed.digest in _builtin_digests(self.parsed.file)
+        original = self.original
+        ours = original is not None and self.parsed.digest == _builtin(original).parsed.digest
         return Plan(
             group,
             operation,
@@ -238,6 +246,14 @@ class Kernel:
         return f"<Kernel {self.name}({parameters})>"
 
 
+def require_edit_of(kernel: object, names: Sequence[str]) -> str:
+    """Which of the built-in kernels `names` this one can stand in for."""
+    if isinstance(kernel, Kernel) and kernel.original in names:
+        return str(kernel.original)
+    originals = " or ".join(f"Kernel.builtin({name!r})" for name in names)
+    raise InvalidArgument(f"kernel must have the name and parameters of {originals}: {kernel!r}.")
+
+
 def _numbers(group: Group, parameter: Parameter, value: Any) -> list[Any]:
     values = value if isinstance(value, list) else [value] * len(group.devices)
     if len(values) != len(group.devices):
@@ -266,7 +282,3 @@ def _builtin_files() -> dict[str, str]:
 def _builtin(name: str) -> Kernel:
     file = _builtin_files()[name]
     return Kernel(read_kernel_file(file), file=file)
-
-
-def _builtin_digests(file: str) -> list[str]:
-    return [_builtin(name).parsed.digest for name, own in _builtin_files().items() if own == file]

@@ -140,6 +140,16 @@ class Source:
         self.headers = with_includes('#include "device/entry.cuh"\n' + text, edits)
         self.digest = digest(text, self.name, sorted(self.headers.items()))
 
+    @property
+    def files(self) -> dict[str, str]:
+        return {self.file: self.text, **self.headers}
+
+    def with_file(self, file: str, text: str) -> "Source":
+        """The same kernel with another text for one of its files."""
+        if file == self.file:
+            return Source(text, self.name, file, self.first_line, self.edits)
+        return Source(self.text, self.name, self.file, self.first_line, {**self.edits, file: text})
+
     def declares(self, name: str) -> bool:
         pattern = rf"(using|struct|#\s*define)\s+{name}\b|typedef\b[^;]*\b{name}\s*;"
         return re.search(pattern, self._code) is not None

@@ -58,7 +58,7 @@ class Timeline:
     def collect(self) -> None:
         found = []
         for call, (operation, source, by_rank) in enumerate(self._calls):
-            text = "\n".join([source.text, *source.headers.values()])
+            text = "\n".join(source.files.values())
             names = {_fnv1a(name): name for name in re.findall(r'phase\(\s*"([^"\n]*)"', text)}
             for rank, marks in by_rank.items():
                 for block, passed in enumerate(marks.tolist()):

@@ -173,8 +173,12 @@ class World(Group):
         self.synchronize()
         timeline.collect()
 
+    @property
+    def has_failed(self) -> bool:
+        return self.backend.fault is not None or self.failures.any()
+
     def raise_if_failed(self) -> None:
-        if self.backend.fault is not None or self.failures.any():
+        if self.has_failed:
             self.backend.synchronize()  # the other ranks' records may name the real cause
             self._reported = True
             raise self.backend.fault or self.failures.error(self.backend.explain_failure())

@@ -30,7 +30,9 @@ def _load(variant: Variant, timeline: bool) -> tuple[Path, int]:
         try:
             entry = ctypes.CDLL(str(path)).wb_entry
         except OSError as error:
-            raise CompileError(f"{source.name} uses something the emulator lacks: {error}") from None
+            raise CompileError(
+                f"{source.name} uses something the emulator lacks: {error}"
+            ) from None
         _LOADED[key] = path, ctypes.cast(entry, ctypes.c_void_p).value or 0
     return _LOADED[key]
 
@@ -53,7 +55,7 @@ class CpuBackend(Backend):
         self._timeout, self._seed = timeout, seed
         self._queue: list[tuple[Queued, native.Launch, object]] = []
         self._deferring = 0
-        self._calls = self._runs = self._step = 0
+        self.calls = self._runs = self._step = 0
         self._waits = ""
 
     def allocate(self, nbytes: int) -> Window:
@@ -82,7 +84,7 @@ class CpuBackend(Backend):
             )
         library, entry = _load(variant, call.marks is not None)
         for index in call.present:
-            queued = Queued(call, self._calls, index, library)
+            queued = Queued(call, self.calls, index, library)
             parameters = ctypes.create_string_buffer(call.pack([index], MAX_RANKS, True))
             start = ctypes.addressof(parameters)
             tensors = [*call.tensors(index).values(), *(call.marks or [])[index : index + 1]]
@@ -92,7 +94,7 @@ class CpuBackend(Backend):
                 parameters=(start, start + len(parameters)),
                 tensors=(native.Range * len(tensors))(*map(_span, tensors)),
                 tensor_count=len(tensors),
-                call=self._calls,
+                call=self.calls,
                 rank=queued.rank,
                 local_rank=index,
                 blocks=plan.blocks,
@@ -103,7 +105,7 @@ class CpuBackend(Backend):
                 lateness=(delay > 0) + (delay > self._timeout),
             )
             self._queue.append((queued, launch, parameters))
-        self._calls += 1
+        self.calls += 1
         if not self._deferring:
             self.synchronize()
 

@@ -19,7 +19,9 @@ _MISSING = {
     r"\b__managed__\b": "managed memory",
     r"\b(malloc|free)\s*\(|\bnew\s+\w": "allocation in a kernel",
 }
-_SHARED = re.compile(r"((?:\b(?:static|extern|volatile|__align__\(\w+\)|alignas\(\w+\))\s*)*)__shared__\b([^;]*);")
+_SHARED = re.compile(
+    r"((?:\b(?:static|extern|volatile|__align__\(\w+\)|alignas\(\w+\))\s*)*)__shared__\b([^;]*);"
+)
 
 
 def _declared_names(declaration: str) -> list[str]:

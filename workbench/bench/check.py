@@ -1,0 +1,189 @@
+"""Looks for races and wrong results on the emulator, under many schedules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import cycle, islice, product
+from typing import Any
+
+from torch import Tensor
+
+from workbench.bench.progress import Progress, progress_bar
+from workbench.bench.verdict import Verdict
+from workbench.experiments import all_experiments, find_experiment
+from workbench.experiments.compare import first_difference
+from workbench.experiments.record import (
+    RANKS,
+    Contender,
+    Expected,
+    Experiment,
+    Point,
+    Unavailable,
+    from_user,
+)
+from workbench.runtime.cpu import native, races
+from workbench.runtime.cpu.backend import CpuBackend
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, WorkbenchError
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.tensors import require_integer
+from workbench.runtime.world import World
+
+MIN_CALLS = 4  # enough for a rank to run ahead, and for both buffers to be used again
+MAX_MESSAGE_BYTES = 4 << 20
+
+# Queues calls on a world, and returns for each a function that says what is wrong with its result.
+Script = Callable[[World], list[Callable[[], str | None]]]
+
+
+def check(
+    subject: str | Experiment | Kernel | Callable[..., Any],
+    experiment: str | Experiment | None = None,
+    *,
+    oracle: Callable[[], Any] | None = None,
+    ranks: int = 4,
+    schedules: int = 8,
+    seed: int = 0,
+    timeout: float = 10.0,
+    progress: Progress = True,
+    **parameters: object,
+) -> Verdict:
+    """Run `subject` on the emulator, tracking happens-before, and compare it with the oracle.
+
+    - `check("all_reduce")` checks a built-in operation.
+    - `check(kernel_or_function, "all_gather")` checks yours as a contender in that experiment.
+    - `check(function, oracle=...)` checks a sequence of calls: `function(world)` makes them and
+      returns tensors, and `oracle()` returns what they should be. Without one, only races,
+      faults and endless waits are found. Call `world.synchronize()` before torch reads a result.
+
+    Schedule i has the seed `seed + i`. The first one that fails ends the check.
+    """
+    ranks = int(RANKS.parse(ranks))
+    seed = require_integer("seed", seed, 0)
+    schedules = require_integer("schedules", schedules, 1, 100_000)
+    name, script = _script(subject, experiment, oracle, {**parameters}, ranks)
+    calls = 0
+    with progress_bar(f"check {name}", schedules, progress) as advance:
+        for tried in range(schedules):
+            with World(ranks, backend="cpu", timeout=timeout, seed=seed + tried) as world:
+                backend = world.backend
+                assert isinstance(backend, CpuBackend)
+                backend.tracker = native.Tracker()
+                problem = _run(script, world)
+                report, calls = backend.tracker.report(), backend.calls
+                if problem or report["races"]:
+                    found, activity = races.interpret(report, backend.tracked)
+                    return Verdict(
+                        name, ranks, tried + 1, calls, world.seed, found, problem, activity
+                    )
+            advance()
+    if calls == 0:
+        raise InvalidArgument(f"{name} launched no kernel on the world, so nothing was checked.")
+    return Verdict(name, ranks, schedules, calls)
+
+
+def _run(script: Script, world: World) -> str:
+    try:
+        with world.deferred():
+            judges = script(world)
+    except WorkbenchError as error:
+        if not world.has_failed:  # a bad argument or a compile error, not a finding
+            raise
+        return f"{type(error).__name__}: {error}"
+    for number, judge in enumerate(judges):
+        if wrong := judge():
+            return f"Wrong result in call {number}: {wrong}"
+    return ""
+
+
+def _script(
+    subject: Any,
+    experiment: str | Experiment | None,
+    oracle: Callable[[], Any] | None,
+    parameters: dict[str, object],
+    ranks: int,
+) -> tuple[str, Script]:
+    named = isinstance(subject, str | Experiment)
+    if not named and not callable(subject):
+        raise InvalidArgument(f"Cannot check {subject!r}: give a name, a Kernel or a function.")
+    if isinstance(subject, Kernel) and experiment is None:
+        users = [each for each in all_experiments().values() if subject.original in each.kernels]
+        if not users:
+            raise InvalidArgument(
+                f'Say what {subject.name} computes, as in check(kernel, "all_gather"), or pass '
+                "a function that launches it."
+            )
+        experiment = users[-1]
+    name = getattr(subject, "name", getattr(subject, "__name__", str(subject)))
+    if not named and experiment is None:
+        if parameters:
+            raise InvalidArgument(f"{min(parameters)!r} means nothing without an experiment.")
+        return name, partial(_sequence, subject, oracle)
+    if oracle is not None or (named and experiment is not None):
+        raise InvalidArgument("Give one experiment, or a function and its oracle; not both.")
+
+    record = find_experiment(subject if experiment is None else experiment)
+    if named:
+        contenders = [each for each in record.contenders if each.tolerance is None]
+    else:
+        contenders = [from_user(name, subject)]
+    # A user's own kernel need not take empty or odd sizes.
+    ours = named or getattr(subject, "original", None)
+    points: list[Point] = []
+    for base in record.check_points if ours else record.check_points[:1]:
+        values = record.points(
+            {**base, **record.defaults_for([subject]), **parameters, "ranks": ranks}
+        )
+        points += [dict(zip(values, at, strict=True)) for at in product(*values.values())]
+    if (largest := max(map(record.message_bytes, points))) > MAX_MESSAGE_BYTES:
+        raise ResourceExhausted(
+            f"A check takes messages of up to {MAX_MESSAGE_BYTES} bytes, not {largest}."
+        )
+    return name, partial(_contend, record, points, contenders)
+
+
+def _contend(
+    record: Experiment, points: list[Point], contenders: Sequence[Contender], world: World
+) -> list[Callable[[], str | None]]:
+    calls = list(product(points, contenders))
+    judges: list[Callable[[], str | None]] = []
+    for number, (point, contender) in enumerate(islice(cycle(calls), max(len(calls), MIN_CALLS))):
+        trial = record.trial(world, point, seed=number)  # new data, or stale data would pass
+        try:
+            result = contender.settings(trial)[0].run()
+        except Unavailable:
+            continue
+        judges.append(partial(first_difference, result, trial.expected, contender.tolerance))
+    return judges
+
+
+def _sequence(
+    function: Callable[[World], Any], oracle: Callable[[], Any] | None, world: World
+) -> list[Callable[[], str | None]]:
+    backend = world.backend
+    assert isinstance(backend, CpuBackend)
+    judges: list[Callable[[], str | None]] = []
+    for _ in range(MIN_CALLS):
+        result = function(world)
+        if oracle is not None:
+            judges.append(partial(_compare, _flatten(result), _flatten(oracle())))
+        if backend.calls >= MIN_CALLS:
+            break
+    return judges
+
+
+def _flatten(nested: Any) -> list[Tensor]:
+    if isinstance(nested, Tensor):
+        return [nested]
+    if not isinstance(nested, list | tuple):
+        raise InvalidArgument(f"A result is tensors, in lists or tuples, not {nested!r}.")
+    return [tensor for item in nested for tensor in _flatten(item)]
+
+
+def _compare(got: list[Tensor], right: list[Tensor]) -> str | None:
+    if len(got) != len(right):
+        return f"There are {len(got)} tensors, and the oracle has {len(right)}."
+    expected: Mapping[str, Expected] = {
+        f"tensor {number} ": Expected([wanted], ours.dtype)
+        for number, (ours, wanted) in enumerate(zip(got, right, strict=True))
+    }
+    wrong = first_difference(tuple(got), expected, Contender.tolerance)
+    return wrong and wrong.replace(" [0]", "")

@@ -1,0 +1,84 @@
+"""`workbench doctor`."""
+
+import shutil
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Annotated
+
+import torch
+import typer
+
+from workbench.collectives.all_reduce import all_reduce
+from workbench.runtime.cpu.compiler import find_compiler
+from workbench.runtime.cuda.compiler import toolkit
+from workbench.runtime.errors import InternalError, Unimplemented, WorkbenchError
+from workbench.runtime.files import cache_directory
+from workbench.runtime.world import World
+
+
+def _backend(name: str) -> str:
+    with World(2, backend=name) as world:
+        sums = all_reduce(world, [torch.ones(8, device=device) for device in world.devices])
+        if not all(bool((each == 2).all()) for each in sums):
+            raise InternalError("A small all-reduce gave a wrong result.")
+        count = f"{torch.cuda.device_count()} x " if name == "cuda" else ""
+        return f"{count}{world.device_name}; a small all-reduce is right"
+
+
+def _source_lines() -> str:
+    if tool := shutil.which("addr2line") or shutil.which("llvm-addr2line"):
+        return tool
+    raise Unimplemented("Races will lack their lines. Install binutils or llvm for addr2line.")
+
+
+def _flashinfer() -> str:
+    from workbench.experiments import flashinfer_library
+
+    if missing := flashinfer_library.missing():
+        raise Unimplemented(missing)
+    return f"version {flashinfer_library.built_version()}, built"
+
+
+def _nccl() -> str:
+    if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+        return "version " + ".".join(map(str, torch.cuda.nccl.version()))
+    raise Unimplemented("Install a CUDA build of torch.")
+
+
+def _jupyter() -> str:
+    wanted = ("jupyterlab", "papermill", "nbconvert", "ipykernel", "ipywidgets")
+    if missing := [name for name in wanted if find_spec(name) is None]:
+        raise Unimplemented(f"Run pip install {' '.join(missing)}.")
+    return ", ".join(wanted)
+
+
+def doctor(
+    build_peers: Annotated[
+        bool, typer.Option("--build-peers", help="Compile FlashInfer first; it takes minutes.")
+    ] = False,
+) -> None:
+    """List the backends, compilers and peers that are here, and what to install."""
+    if build_peers:
+        from workbench.experiments import flashinfer_library
+
+        print("Building FlashInfer's all-reduce, which takes about 5 minutes ...", flush=True)
+        flashinfer_library.build()
+    probes: dict[str, Callable[[], str]] = {
+        "CPU backend": lambda: _backend("cpu"),
+        "GPU backend": lambda: _backend("cuda"),
+        "C++ compiler": lambda: find_compiler().version,
+        "NVRTC": lambda: "version {}.{}".format(*toolkit()[0]),
+        "source lines": _source_lines,
+        "FlashInfer": _flashinfer,
+        "NCCL": _nccl,
+        "Jupyter": _jupyter,
+        "cache": lambda: str(cache_directory()),
+    }
+    working = set()
+    for name, probe in probes.items():
+        try:
+            print(f"ok       {name:13} {probe()}", flush=True)
+            working.add(name)
+        except WorkbenchError as error:
+            print(f"missing  {name:13} {error}", flush=True)
+    raise typer.Exit(0 if working & {"CPU backend", "GPU backend"} else 1)

@@ -1,0 +1,1 @@
+"""Runs notebooks through papermill, and makes pages of them."""

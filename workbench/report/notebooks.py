@@ -1,0 +1,95 @@
+"""Finds the notebooks, and makes Jupyter run them in this very interpreter."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from workbench.bench.results import read_text
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.files import INSTALLED, NOTEBOOKS, replacing
+from workbench.view.article import assigned_names
+
+_FIRST = "start_here"
+
+
+def find_notebooks(names: Sequence[str]) -> list[Path]:
+    """Ours by name, or any by path. With no names, all of ours."""
+    ours = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    found: dict[str, Path] = {}
+    for name in names or sorted(ours, key=lambda stem: stem != _FIRST):
+        is_file = name.endswith(".ipynb") and Path(name).is_file()
+        path = Path(name).resolve() if is_file else ours.get(name.removesuffix(".ipynb"))
+        if path is None:
+            raise InvalidArgument(f"There is no notebook {name!r}; there are {', '.join(ours)}.")
+        if found.setdefault(path.stem, path) != path or path.stem == "index":
+            raise InvalidArgument(f"Two pages would be named {path.stem}.html; rename {path}.")
+    return list(found.values())
+
+
+def read_notebook(path: Path) -> Any:
+    text = read_text(path, 256 << 20)
+    try:
+        return nbformat.reads(text, as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise InvalidArgument(f"{path} is not a notebook: {str(error)[:200]}") from None
+
+
+def tagged(notebook: Any, tag: str) -> list[Any]:
+    return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+
+
+def parameter_names(notebook: Any) -> list[str]:
+    try:
+        return [
+            name for cell in tagged(notebook, "parameters") for name in assigned_names(cell.source)
+        ]
+    except SyntaxError:
+        return []  # running it will say what is wrong
+
+
+def notebooks_to_edit(folder: Path) -> Path:
+    """A checkout's own notebooks, or copies in `folder`. No file there is overwritten."""
+    if not INSTALLED:
+        return NOTEBOOKS
+    for path in NOTEBOOKS.glob("*.ipynb"):
+        if not os.path.lexists(folder / path.name):
+            with replacing(folder / path.name) as draft:
+                shutil.copyfile(path, draft)
+    return folder
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def own_kernel() -> Iterator[None]:
+    """Make `python3` mean this interpreter, whatever kernels the user has installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Path(folder, "kernels", "python3", "kernel.json")
+        spec.parent.mkdir(parents=True)
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec.write_text(
+            json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"})
+        )
+        paths = filter(None, [folder, os.environ.get("JUPYTER_PATH")])
+        with environment({"JUPYTER_PATH": os.pathsep.join(paths)}):
+            yield

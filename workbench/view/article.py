@@ -1,0 +1,190 @@
+"""What the notebooks share: their parameters, their measurements and the sentences about them."""
+
+import ast
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+from IPython.core.getipython import get_ipython
+from IPython.display import Markdown
+
+from workbench.bench.results import reference_results, save_results
+from workbench.bench.sweep import sweep
+from workbench.experiments import find_experiment
+from workbench.experiments.record import from_user
+from workbench.runtime.errors import InvalidArgument, KernelFault
+from workbench.runtime.traffic import Traffic
+from workbench.runtime.world import World, resolve_backend
+from workbench.view.rank_plots import plot_traffic
+from workbench.view.style import Plot, size_label, where
+
+RESULTS_PREFIX = "WORKBENCH_RESULTS_PREFIX"  # where `workbench report` collects sweeps
+_EMULATED_TOKENS = [1, 2, 4, 8]
+
+
+def parse_value(value: object) -> object:
+    """A command line gives lists as text: `2,4,8` or `[2, 4, 8]`."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = yaml.safe_load(f"[{value}]" if "," in value and "[" not in value else value)
+    except yaml.YAMLError:
+        return value
+    return parsed if isinstance(parsed, list | int | float) else value
+
+
+def assigned_names(source: str) -> list[str]:
+    statements = [each for each in ast.parse(source).body if isinstance(each, ast.Assign)]
+    return [name.id for each in statements for name in each.targets if isinstance(name, ast.Name)]
+
+
+def _refuse_unknown(known: list[str]) -> None:
+    """papermill only warns of a misspelt parameter, and runs it as a cell of its own."""
+    shell = get_ipython()
+    for cell in shell.user_ns.get("In", []) if shell else []:
+        if cell.startswith("# Parameters\n"):
+            if unknown := [name for name in assigned_names(cell) if name not in known]:
+                raise InvalidArgument(
+                    f"This notebook has no parameter {unknown[0]!r}; it has {', '.join(known)}."
+                )
+
+
+class Article:
+    """A notebook's checked parameters, and sweeps that use them. Pass it every one.
+
+    `tokens=None` is the experiment's whole range on a GPU, and a few small ones on the emulator.
+    With `devices`, each rank gets one of them and `ranks` is their number. `others` are the
+    notebook's own parameters, which the experiment does not know.
+    """
+
+    def __init__(
+        self,
+        experiment: str,
+        *,
+        backend: str,
+        devices: object = None,
+        others: Mapping[str, object] | None = None,
+        **parameters: object,
+    ) -> None:
+        _refuse_unknown(["backend", "devices", *parameters, *(others or {})])
+        record = find_experiment(experiment)
+        given = {key: parse_value(value) for key, value in parameters.items() if value is not None}
+        listed = parse_value(devices)
+        self.devices: Any = [listed] if isinstance(listed, int) else listed
+        self.backend = resolve_backend(backend)
+        if self.devices is not None:
+            with World(backend=backend, devices=self.devices) as world:
+                given["ranks"], self.backend = world.size, world.backend.name
+        if "tokens" in parameters and "tokens" not in given:
+            whole = next(each.choices for each in record.parameters if each.name == "tokens")
+            given["tokens"] = whole if self.on_gpu else _EMULATED_TOKENS
+        self.values = {key: value for key, value in record.points(given).items() if key in given}
+        self.ranks = int(max(self.values["ranks"]))
+        self._saved: list[str] = []
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.backend == "cuda"
+
+    def first(self, name: str) -> Any:
+        return self.values[name][0]
+
+    def world(self) -> World:
+        return World(self.ranks, backend=self.backend, devices=self.devices)
+
+    def sweep(self, experiment: str, **more: Any) -> pd.DataFrame:
+        """Sweep the notebook's parameters. A wrong result of ours or of yours is an error."""
+        arguments: dict[str, Any] = {**self.values, "backend": self.backend, **more}
+        if self.devices is None:
+            table = sweep(experiment, **arguments)
+        else:
+            with self.world() as world:
+                table = sweep(experiment, world=world, **arguments)
+        if prefix := os.environ.get(RESULTS_PREFIX):
+            self._saved.append(experiment)
+            count = self._saved.count(experiment)
+            for suffix in ("json", "csv"):
+                name = f"{experiment}{f'-{count}' if count > 1 else ''}.{suffix}"
+                save_results(table, Path(f"{prefix}.{name}"))
+        peers = [each.name for each in find_experiment(experiment).contenders if each.tolerance]
+        for row in table[~table.correct & ~table.contender.isin(peers)].itertuples():
+            raise KernelFault(f"{row.contender} is wrong at {row.ranks} ranks: {row.note}")
+        return table
+
+    def timings(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table` if it was timed; otherwise the stored GPU results, labelled as such."""
+        if table.latency_us.notna().any():
+            return table
+        stored = pd.concat(map(reference_results, table.experiment.unique()), ignore_index=True)
+        stored.attrs["stored"] = True
+        return stored
+
+    def who_sends_what(self, calls: Mapping[str, tuple[str, Any]], **point: Any) -> Plot:
+        """Draws each (experiment, contender) from one small call on the emulator."""
+        counted: dict[str, Traffic] = {}
+        for title, (experiment, entry) in calls.items():
+            record = find_experiment(experiment)
+            built_in = {each.name: each for each in record.contenders}
+            contender = built_in[entry] if isinstance(entry, str) else from_user(title, entry)
+            values = record.points({**point, **record.defaults_for([entry])})
+            at = {name: each[0] for name, each in values.items()}
+            with World(int(at["ranks"]), backend="cpu") as world:
+                contender.settings(record.trial(world, at))[0].run()
+                counted[title] = copy.deepcopy(world.traffic)
+        return plot_traffic(counted)
+
+
+def correctness(table: pd.DataFrame) -> Markdown:
+    """How many results agree with the oracle, and who could not take part."""
+    lines = [
+        f"**{table.correct.sum()} of {len(table)}** results agree with the oracle "
+        f"({where(table.device.iloc[0], table.topology.iloc[0])})."
+    ]
+    for name, rows in table[~table.correct].groupby("contender"):
+        lines.append(f"`{name}` is wrong at {len(rows)} points, and gets no time there.")
+    for name, reason in table.attrs.get("skipped", {}).items():
+        if name not in set(table.contender):
+            lines.append(f"`{name}` did not run. {reason}")
+    return Markdown(" ".join(lines))
+
+
+def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
+    """At each point, the best time of the contenders named `rival...` over our default's."""
+    keys = [key for key in ("experiment", "ranks", "bytes", "dtype", "hidden") if key in table]
+    ours = table[table.contender == "workbench"].groupby(keys).latency_us.min()
+    theirs = table[table.contender.str.startswith(rival)].groupby(keys).latency_us.min()
+    return (theirs / ours).dropna()
+
+
+def findings(table: pd.DataFrame) -> Markdown:
+    """What the timings say, in sentences."""
+    source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
+    lines = [f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])}).\n"]
+    for experiment, rows in table.groupby("experiment", sort=False):
+        ours = rows[(rows.contender == "workbench") & (rows["bytes"] > 0)].dropna(
+            subset="latency_us"
+        )
+        if ours.empty:
+            continue
+        ours = ours[ours.ranks == ours.ranks.max()].sort_values("bytes")
+        small, large = ours.iloc[0], ours.iloc[-1]
+        text = (
+            f"- `{experiment}` at {small.ranks} ranks takes {small.latency_us:.2f} µs for "
+            f"{size_label(small['bytes'])}, {small.latency_us / small.latency_floor_us:.1f}x the "
+            f"latency floor, and reaches {large.copy_floor_us / large.latency_us:.0%} of the copy "
+            f"floor at {size_label(large['bytes'])}."
+        )
+        for rival, title in (("flashinfer", "FlashInfer's best setting"), ("nccl", "NCCL")):
+            if len(ratios := speedups(rows, rival)):
+                text += (
+                    f" It is **{np.exp(np.log(ratios).mean()):.2f}x** as fast as {title} by "
+                    f"geometric mean over {len(ratios)} points ({ratios.min():.2f}x to "
+                    f"{ratios.max():.2f}x)."
+                )
+        lines.append(text)
+    return Markdown("\n".join(lines))

@@ -1,0 +1,34 @@
+"""One way to draw whatever the workbench returns."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from workbench.bench.verdict import Verdict
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.timeline import Timeline
+from workbench.runtime.traffic import Traffic
+from workbench.view.rank_plots import plot_timeline, plot_traffic, plot_verdict
+from workbench.view.style import Plot
+from workbench.view.sweep_plot import plot_sweep
+
+
+def plot(
+    subject: pd.DataFrame | Timeline | Verdict | Traffic | Mapping[str, Traffic],
+    metric: str | None = None,
+) -> Plot:
+    """A matplotlib figure of a sweep, a timeline, a failed check or `world.traffic`.
+
+    For a sweep, `metric` is `latency_us`, `busbw`, `algbw`, `wire_bytes` or `messages`; by
+    default the first of these that it has.
+    """
+    if isinstance(subject, pd.DataFrame):
+        return plot_sweep(subject, metric)
+    if isinstance(subject, Timeline):
+        return plot_timeline(subject)
+    if isinstance(subject, Verdict):
+        return plot_verdict(subject)
+    named = subject if isinstance(subject, Mapping) else {"": subject}
+    if named and all(isinstance(each, Traffic) for each in named.values()):
+        return plot_traffic(named)
+    raise InvalidArgument(f"Cannot plot a {type(subject).__name__}.")

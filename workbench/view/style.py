@@ -1,0 +1,77 @@
+"""How every figure looks."""
+
+import io
+import zlib
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+_COLOURS = {
+    "workbench": "#0b5cad",
+    "workbench/oneshot": "#2aa9c9",
+    "workbench/twoshot": "#2e9e5b",
+    "workbench/registered": "#2aa9c9",
+    "flashinfer/oneshot": "#ef8a17",
+    "flashinfer/twoshot": "#c8371e",
+    "nccl": "#76b900",
+    "torch": "#8a8a8a",
+}
+_OTHER_COLOURS = ("#8e44ad", "#d6339a", "#8c564b", "#b8a000", "#34495e", "#e07b91", "#5d3fd3")
+_TOPOLOGIES = {
+    "emulated": "ranks emulated on the CPU",
+    "shared-gpu": "all ranks share this one GPU, so nothing crosses NVLink",
+    "multi-gpu": "one GPU for each rank",
+}
+
+
+class Plot(Figure):
+    """A figure that shows itself in a notebook, without pyplot's global state."""
+
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
+
+    def caption(self, text: str) -> None:
+        self.supxlabel(literal(text), fontsize=9, color="#555555", wrap=True)
+
+
+def literal(text: object) -> str:
+    """Keeps matplotlib from reading a user's name as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def colours(names: list[str]) -> dict[str, str]:
+    """A contender's colour follows from its name, unless another in the same plot has it."""
+    chosen: dict[str, str] = {}
+    for name in names:
+        first = zlib.crc32(name.encode()) % len(_OTHER_COLOURS)
+        order = _OTHER_COLOURS[first:] + _OTHER_COLOURS[:first]
+        free = next((colour for colour in order if colour not in chosen.values()), order[0])
+        chosen[name] = _COLOURS.get(name, free)
+    return chosen
+
+
+def where(device: str, topology: str) -> str:
+    return f"{device}; {topology}" + (
+        f": {_TOPOLOGIES[topology]}" if topology in _TOPOLOGIES else ""
+    )
+
+
+def size_label(nbytes: float) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.4g} {unit}"
+    return f"{nbytes:g} B"
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, linewidth=0.6)
+    axes.set_axisbelow(True)

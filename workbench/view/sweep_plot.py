@@ -1,0 +1,135 @@
+"""A sweep's figures against message size, in one panel for each value of the other parameters."""
+
+import math
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.tensors import require_choice
+from workbench.view.style import Plot, colours, literal, size_label, tidy, where
+
+METRICS = {
+    "latency_us": "latency (µs)",
+    "busbw": "bus bandwidth (GB/s)",
+    "algbw": "algorithm bandwidth (GB/s)",
+    "wire_bytes": "bytes that the busiest rank sends",
+    "messages": "messages that the busiest rank sends",
+}
+_MAX_PANELS = 24
+_PANEL_KEYS = ("experiment", "ranks", "dtype", "op", "root", "mode")
+_FLOORS = {"latency_floor_us": ("latency floor", ":"), "copy_floor_us": ("copy floor", "--")}
+
+
+def available_metrics(table: pd.DataFrame) -> list[str]:
+    return [name for name in METRICS if name in table and table[name].notna().any()]
+
+
+def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
+    if missing := {"contender", "bytes", "device", "topology", "correct"} - set(table):
+        raise InvalidArgument(f"The table is not a sweep: it lacks {', '.join(sorted(missing))}.")
+    available = available_metrics(table)
+    metric = metric or next(iter(available), "latency_us")
+    require_choice("metric", metric, list(METRICS))
+    if metric not in available:
+        raise InvalidArgument(
+            f"The table has no {metric}: only right results are measured, times only on a GPU, "
+            "and traffic only on the emulator."
+        )
+    wrong = sorted(set(table.contender[~table.correct.astype(bool)]))
+    shown = table[table[metric].notna() & (table["bytes"] > 0)].copy()
+    if shown.empty:
+        raise InvalidArgument("Every message in the table is empty, so there is nothing to plot.")
+    keys = [key for key in _PANEL_KEYS if key in shown and shown[key].nunique() > 1]
+    if all(key in shown and shown[key].nunique() > 1 for key in ("tokens", "hidden")):
+        keys.append("hidden")
+    # Results from different machines are never joined in one line.
+    places = shown[["device", "topology"]].drop_duplicates().values.tolist()
+    if len(places) > 1:
+        shown["contender"] += " (" + shown.device + ", " + shown.topology + ")"
+    panels = list(shown.groupby(keys, dropna=False)) if keys else [((), shown)]
+    if len(panels) > _MAX_PANELS:
+        raise ResourceExhausted(f"That is {len(panels)} panels; select at most {_MAX_PANELS}.")
+
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = Plot(max(3.7 * columns, 6) + 1.9, 3.2 * rows + 0.7)
+    grid = figure.subplots(rows, columns, squeeze=False, sharey=True).flatten()
+    palette = colours(list(dict.fromkeys(shown.contender)))
+    for index, (values, panel) in enumerate(panels):
+        _draw(grid[index], panel, metric, palette)
+        title = ", ".join(_name(key, value) for key, value in zip(keys, values, strict=True))
+        grid[index].set_title(literal(title), fontsize=10)
+        if index % columns == 0:
+            grid[index].set_ylabel(METRICS[metric])
+    for unused in grid[len(panels) :]:
+        unused.remove()
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
+
+    fixed = [
+        _name(key, shown[key].dropna().iloc[0])
+        for key in ("experiment", "ranks", "dtype", "hidden", "op")
+        if key in shown and shown[key].nunique() == 1
+    ]
+    figure.suptitle(literal(", ".join(fixed)), fontsize=11)
+    notes = [" | ".join(where(*place) for place in places) + "."]
+    if table.attrs.get("stored"):
+        notes.insert(0, "Stored reference results, not measured in this run.")
+    if "latency_p10_us" in shown and metric in ("latency_us", "algbw", "busbw"):
+        notes.append("Median, with the 10th to 90th percentile as a band.")
+    if wrong:
+        notes.append(f"Left out where wrong: {', '.join(wrong)}.")
+    figure.caption(" ".join(notes))
+    return figure
+
+
+def _name(key: str, value: object) -> str:
+    shown = f"{value:g}" if isinstance(value, float) else value
+    formats = {"ranks": "{} ranks", "hidden": "hidden {}", "root": "root {}"}
+    return formats.get(key, "{}").format(shown)
+
+
+def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str]) -> None:
+    def in_metric(rows: pd.DataFrame, column: str) -> pd.Series:
+        return (
+            rows[column]
+            if metric == "latency_us"
+            else rows[metric] * rows.latency_us / rows[column]
+        )
+
+    timed = metric in ("latency_us", "algbw", "busbw")
+    for name, unsorted in panel.groupby("contender", sort=False):
+        rows, colour, main = unsorted.sort_values("bytes"), palette[str(name)], name == "workbench"
+        axes.plot(
+            rows["bytes"],
+            rows[metric],
+            color=colour,
+            label=literal(name),
+            marker="o",
+            markersize=5 if main else 3,
+            linewidth=3 if main else 1.3,
+        )
+        if timed and "latency_p10_us" in rows:
+            band = in_metric(rows, "latency_p10_us"), in_metric(rows, "latency_p90_us")
+            axes.fill_between(rows["bytes"], *band, color=colour, alpha=0.2, linewidth=0)
+    for column, (label, dashes) in _FLOORS.items():
+        if timed and column in panel and (metric == "latency_us" or column == "copy_floor_us"):
+            rows = panel.dropna(subset=column).drop_duplicates("bytes").sort_values("bytes")
+            axes.plot(rows["bytes"], in_metric(rows, column), dashes, color="k", lw=1, label=label)
+
+    sizes = FuncFormatter(lambda value, _: size_label(value))
+    octaves = math.log2(panel["bytes"].max() / panel["bytes"].min())
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(LogLocator(base=2 ** max(math.ceil(octaves / 4), 1), numticks=99))
+    axes.xaxis.set_major_formatter(sizes)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("message size")
+    if panel[metric].min() > 0 and metric not in ("algbw", "busbw"):
+        axes.set_yscale("log", base=2 if metric == "wire_bytes" else 10)
+        if metric != "wire_bytes":
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=99))
+        axes.yaxis.set_major_formatter(sizes if metric == "wire_bytes" else "{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    tidy(axes)
