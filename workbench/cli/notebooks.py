@@ -39,8 +39,8 @@ def lab(context: typer.Context) -> None:
     from workbench.report.notebooks import notebooks_to_edit, own_kernel
 
     folder = notebooks_to_edit(Path.cwd())
-    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}", *context.args]
-    with own_kernel(), subprocess.Popen(command) as server:
+    command = [sys.executable, "-m", "jupyterlab", *context.args]
+    with own_kernel(), subprocess.Popen(command, cwd=folder) as server:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # JupyterLab asks whether to stop
         signal.signal(signal.SIGTERM, lambda *_: server.terminate())
     raise typer.Exit(server.returncode)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+import workbench as wb
+from workbench.bench import mutation
+from workbench.experiments import all_experiments
+from workbench.runtime.files import KERNELS
+
+
+@pytest.mark.parametrize("ranks", [3, 6])
+@pytest.mark.parametrize("experiment", all_experiments())
+def test_built_in_operations_pass(experiment, ranks):
+    wb.check(experiment, ranks=ranks, schedules=3).require()
+
+
+def test_a_wrong_result_without_a_race_fails():
+    verdict = wb.check(lambda world, x: wb.all_reduce(world, [x[0]] * 4), "all_reduce")
+    assert not verdict.races and "Wrong result in call 0" in verdict.problem
+    with pytest.raises(wb.KernelFault, match="seed=0"):
+        verdict.require()
+
+
+def test_a_sequence_is_repeated_until_four_calls_are_queued():
+    def twice(world):
+        return wb.all_reduce(world, wb.all_reduce(world, [torch.ones(9)] * 4))
+
+    assert wb.check(twice, oracle=lambda: [torch.full((9,), 16.0)] * 4).calls == 4
+    assert not wb.check(twice, oracle=lambda: [torch.full((9,), 4.0)] * 4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wb.check("all_redoos"), "experiment must be one of"),
+        (lambda: wb.check(lambda world: None), "launched no kernel"),
+        (lambda: wb.check(wb.Kernel("__global__ void k() {}")), "Say what k computes"),
+        (lambda: wb.check(wb.Kernel("__global__ void k(int n) {}"), "all_reduce"), "`n`"),
+        (lambda: wb.check("all_reduce", tokens=1 << 20), "messages of up to"),
+    ],
+)
+def test_what_cannot_be_checked_is_refused(call, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        call()
+
+
+def test_the_mutation_run_covers_every_communication_kernel():
+    on_disk = {path.stem for path in KERNELS.glob("*/*.cu") if path.parent.name != "floors"}
+    assert set(mutation.communication_kernels()) == on_disk
+
+
+def test_mutants_are_steps_of_code_outside_the_twins():
+    text = (
+        "wb::fence();  // fence();\n#ifdef A\n__syncthreads();\n#endif\nraise<Order::release>(p);"
+    )
+    mutants = list(mutation.mutants_of("a.cu", text))
+    assert [(each.step, each.line) for each in mutants] == [("fence", 1), ("release", 5)]
+    assert mutants[1].text.endswith("raise<Order::relaxed>(p);")
+
+
+def test_the_check_catches_nine_mutants_in_ten(python):
+    done = python("-m", "workbench", "check", "--mutants", timeout=580)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    for step in ("PDL wait", "buffer rotation", "barrier", "release", "acquire"):
+        assert step in done.stdout

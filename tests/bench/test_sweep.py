@@ -1,0 +1,115 @@
+import sys
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.bench import peer_process
+from workbench.bench.measure import Method
+from workbench.experiments import find_experiment, flashinfer_library
+
+OURS = ["workbench", "workbench/oneshot", "workbench/twoshot"]
+
+
+def test_a_sweep_checks_every_point_and_times_only_on_a_gpu(backend):
+    table = wb.sweep(
+        "all_reduce_rmsnorm",
+        backend=backend,
+        contenders=[*OURS, "torch"],
+        ranks=[2, 3],
+        tokens=[0, 5],
+        hidden=264,
+        dtype=torch.bfloat16,
+        samples=3,
+    )
+    assert len(table) == 2 * 2 * 4 and table.correct.all()
+    assert set(table.dtype) == {"bfloat16"} and set(table["bytes"]) == {0, 5 * 264 * 2}
+    if backend == "cpu":
+        assert set(table.topology) == {"emulated"} and table.latency_us.isna().all()
+        row = table.query("contender == 'workbench/oneshot' and ranks == 3 and tokens == 5")
+        assert row.wire_bytes.item() == 2 * (5 * 264 * 2 + 8)
+    else:
+        row = table.query("contender == 'workbench' and ranks == 3 and tokens == 5").iloc[0]
+        assert row.topology == "shared-gpu" and row.device == torch.cuda.get_device_name()
+        assert row.algbw == pytest.approx(5 * 264 * 2 / row.latency_us / 1e3)
+        assert row.busbw == pytest.approx(row.algbw * 4 / 3)
+        assert len(row.samples_us) == 3 and row.latency_floor_us > 0 and row.copy_floor_us > 0
+
+
+def test_a_wrong_contender_gets_no_time(backend):
+    oneshot = wb.Kernel.builtin("oneshot")
+    contenders = {
+        "right": lambda world, x: wb.all_reduce(world, x, algorithm="twoshot"),
+        "edited": oneshot.replace("launch.release_successor();", ""),
+        "forgets a rank": lambda world, x: [sum(x[1:]) for _ in x],
+        "returns nothing": lambda world, x: None,
+        "stores nothing": oneshot.replace("epilogue.finish(step, current, operands);", ""),
+        "never sends": oneshot.replace("send(message.tile(0), current);", ""),
+    }
+    with wb.World(3, backend=backend, timeout=0.5) as world:
+        table = wb.sweep("all_reduce", world=world, contenders=[contenders], tokens=2, hidden=64)
+    table = table.set_index("contender")
+    assert set(table.index[table.correct]) == {"right", "edited"}
+    assert (table.latency_us.notna() == (table.correct & (backend == "cuda"))).all()
+    assert "CollectiveTimeout" in table.note["never sends"]
+
+
+def test_a_dict_adds_to_the_built_in_contenders():
+    table = wb.sweep("all_reduce", backend="cpu", hidden=8, contenders={"mine": wb.all_reduce})
+    assert list(table.contender) == [*OURS, "torch", "mine"]
+    assert table.attrs["skipped"]["flashinfer/oneshot"] == "It needs a GPU."
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"token": 1}, "no parameter 'token'"),
+        ({"tokens": "many"}, "tokens must be a whole number"),
+        ({"tokens": []}, "at least one value"),
+        ({"ranks": [2, 65]}, "from 1 to 64"),
+        ({"dtype": "int3"}, "dtype must be one of"),
+        ({"mode": "fast"}, "mode must be one of"),
+        ({"contenders": ["nobody"]}, "a contender must be one of"),
+        ({"contenders": {"torch": print}}, "not in use"),
+        ({"contenders": {"mine": 3}}, "must be a function or a Kernel"),
+        ({"tokens": range(200), "hidden": range(1, 200)}, "at most 10000"),
+        ({"tokens": 1 << 30}, "this backend takes"),
+    ],
+)
+def test_bad_sweeps_are_refused(arguments, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.sweep("all_reduce", backend="cpu", **arguments)
+
+
+def test_a_peer_that_hangs_costs_only_its_own_rows(monkeypatch):
+    hangs_at_two_tokens = """
+import json, sys, time
+job = json.load(sys.stdin)
+for point in job["points"]:
+    if point["tokens"] == 2 and "flashinfer/oneshot" in job["contenders"]:
+        time.sleep(600)
+    print("rows:" + json.dumps([{"contender": c, "correct": True} for c in job["contenders"]]), flush=True)
+"""
+    monkeypatch.setattr(peer_process, "COMMAND", [sys.executable, "-c", hangs_at_two_tokens])
+    monkeypatch.setattr(peer_process, "SECONDS_A_POINT", 5.0)
+    points, names = [{"tokens": n} for n in (1, 2, 3)], ["workbench", "flashinfer/oneshot"]
+    record, method = find_experiment("all_reduce"), Method("graph", True, 1)
+    with wb.World(2, backend="cpu") as world:
+        with peer_process.measuring(record, world, points, names, method, 0) as arriving:
+            verdicts = [[row["correct"] for row in rows] for rows in arriving]
+    assert verdicts == [[True, True], [True, None], [True, True]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["cold", "eager"])
+def test_the_other_modes(mode):
+    table = wb.sweep("all_reduce", contenders=["workbench", "torch"], mode=mode, samples=3)
+    assert (table.latency_us > 0).all() and ("host_us" in table) == (mode == "eager")
+
+
+@pytest.mark.gpu
+def test_flashinfer_runs_beside_us_with_a_stream_for_each_rank(need):
+    need(flashinfer_library.missing() is None, "FlashInfer")
+    table = wb.sweep("all_reduce", ranks=2, tokens=8, samples=3).set_index("contender")
+    for name in ("workbench", "flashinfer/oneshot", "flashinfer/twoshot"):
+        assert table.correct[name] and table.streams[name] == "per-rank"

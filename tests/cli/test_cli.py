@@ -1,0 +1,72 @@
+import sys
+
+import pytest
+
+import workbench as wb
+from workbench.cli.main import main
+
+SWAP = """__global__ void gather(wb::Comm comm, const float* x, float* out, long count) {
+  for (int peer = 0; peer < comm.size(); ++peer) {
+    comm.put(peer, comm.buffer<float>() + comm.rank() * count, x, count);
+    comm.signal(peer);
+  }
+  for (int peer = 0; peer < comm.size(); ++peer) comm.wait(peer);
+  comm.get(out, comm.buffer<float>(), comm.size() * count);
+}"""
+
+
+@pytest.fixture
+def workbench(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["workbench", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_bench_prints_and_stores_a_sweep(workbench, tmp_path, backend):
+    arguments = f"--ranks 2,3 -p tokens 2 --hidden=64 --contenders workbench --backend {backend}"
+    status, text = workbench(
+        "bench", "all_reduce", *arguments.split(), "--out", tmp_path / "a.json"
+    )
+    assert status == 0 and ("emulated" if backend == "cpu" else "shared-gpu") in text
+    assert wb.load_results(tmp_path / "a.json").ranks.tolist() == [2, 3]
+
+
+def test_check_takes_a_file(workbench, tmp_path):
+    path = tmp_path / "gather.cu"
+    path.write_text(SWAP, encoding="utf-8-sig", newline="\r\n")
+    assert workbench("check", path, "--experiment", "all_gather")[0] == 0
+    path.write_text(SWAP.replace("comm.wait(peer)", ""))
+    status, text = workbench("check", path, "--experiment", "all_gather")
+    assert (
+        status == 1
+        and "gather.cu:3" in text
+        and "gather.cu:7" in text
+        and "What each rank did" in text
+    )
+
+
+def test_doctor_lists_what_it_finds(workbench):
+    status, text = workbench("doctor")
+    assert status == 0 and "ok       CPU backend" in text and "FlashInfer" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench", "Name one experiment"),
+        ("bench all_reduce --tokens", "needs a value"),
+        ("bench all_reduce --tokns 1", "no parameter 'tokns'"),
+        ("bench all_reduce --out a.xlsx", ".json or .csv"),
+        ("check absent.cu", "is not a file"),
+        ("report absent", "no notebook 'absent'"),
+        ("report -p rnaks 2", "has a parameter 'rnaks'"),
+        ("report -f absent.yaml", "is not a file"),
+    ],
+)
+def test_mistakes_get_one_line(workbench, arguments, message):
+    status, text = workbench(*arguments.split())
+    assert status == 2 and message in text and text.count("\n") == 1

@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).resolve().parents[1]
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+torch.set_num_threads(1)  # the tests already run side by side
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-tools", action="store_true", help="fail where a tool is missing")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def need(request):
+    """need(found, "chromium") skips without the tool, or fails under --require-tools."""
+
+    def check(found, tool):
+        if not found:
+            stop = pytest.fail if request.config.getoption("--require-tools") else pytest.skip
+            stop(f"{tool} is not installed")
+        return found
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs this interpreter with the checkout on its path."""
+
+    def run(*arguments, cwd=ROOT, timeout=400, **variables):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | {"PYTHONPATH": path} | variables,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    return run

@@ -1,0 +1,171 @@
+import os
+import sys
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import workbench as wb
+from workbench.report import build, notebooks, pages
+
+ROOT = Path(__file__).resolve().parents[2]
+NOTEBOOKS = notebooks.find_notebooks([])
+
+
+def notebook(path, *cells):
+    code = [nbformat.v4.new_code_cell(cell) for cell in cells]
+    nbformat.write(nbformat.v4.new_notebook(cells=code), path)
+    return str(path)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_are_stored_clean(path):
+    stored = notebooks.read_notebook(path)
+    assert not any(cell.get("outputs") for cell in stored.cells)
+    assert len(notebooks.tagged(stored, "parameters")) == 1
+    assert notebooks.tagged(stored, "verdict") and notebooks.tagged(stored, "headline")
+
+
+def test_an_installed_wheel_writes_a_report_that_opens_offline(tmp_path, python, need, page):
+    need(find_spec("hatchling"), "hatchling")
+    assert python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path).returncode == 0
+    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    elsewhere.mkdir()
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    where = python(
+        "-c", "import workbench; print(workbench.__file__)", cwd=elsewhere, PYTHONPATH=path
+    )
+    assert where.stdout.startswith(str(site))
+    done = python("-m", "workbench", "report", "--backend", "cpu", cwd=elsewhere, PYTHONPATH=path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    report = elsewhere / "reports" / "latest"
+    assert wb.load_results(report / "all_reduce.all_reduce_rmsnorm.json").correct.all()
+    assert (report / "all_reduce.all_reduce_rmsnorm.csv").is_file()
+    requested = []
+    page.context.set_offline(True)
+    page.on("request", lambda request: requested.append(request.url))
+    figures = {"index": len(NOTEBOOKS)}
+    for source in NOTEBOOKS:
+        cells = notebooks.read_notebook(report / source.name).cells
+        drawing = [
+            c
+            for c in cells
+            if c.cell_type == "code" and ("wb.plot(" in c.source or "who_sends" in c.source)
+        ]
+        figures[source.stem] = len(drawing)
+    for name, count in figures.items():
+        page.goto((report / f"{name}.html").as_uri())
+        widths = page.eval_on_selector_all("img", "all => all.map(each => each.naturalWidth)")
+        assert len(widths) == count and min(widths) > 300, name
+    assert all(url.startswith(("file:", "data:")) for url in requested)
+
+
+def test_a_failing_notebook_shows_and_stops_no_other(tmp_path, python):
+    bad = notebook(tmp_path / "bad.ipynb", "raise ValueError('<script>')")
+    dead = notebook(tmp_path / "dead.ipynb", "import os; os._exit(1)")
+    good = notebook(
+        tmp_path / "good.ipynb", f"import sys; assert sys.executable == {sys.executable!r}"
+    )
+    foreign = tmp_path / "jupyter" / "kernels" / "python3"
+    foreign.mkdir(parents=True)
+    (foreign / "kernel.json").write_text(
+        '{"argv": ["false"], "display_name": "x", "language": "python"}'
+    )
+    out = tmp_path / "a {report}"
+    done = python(
+        "-m",
+        "workbench",
+        "report",
+        bad,
+        dead,
+        good,
+        "--out",
+        out,
+        JUPYTER_PATH=str(tmp_path / "jupyter"),
+    )
+    assert done.returncode == 1 and "good: passed" in done.stdout, done.stdout + done.stderr
+    index = (out / "index.html").read_text()
+    assert "1 of 3 notebooks passed" in index and "ValueError: &lt;script&gt;" in index
+
+
+def test_an_interrupted_run_leaves_the_last_report_and_the_users_files(tmp_path, monkeypatch):
+    out, first = tmp_path / "out", notebook(tmp_path / "first.ipynb", "1")
+    second = notebook(tmp_path / "second.ipynb", "2")
+    build.build_report([first], {}, out)
+    (out / "notes.txt").write_text("mine")
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(pages, "index_html", interrupt)
+        build.build_report([second], {}, out)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    build.build_report([second], {}, out)
+    assert {p.name for p in out.glob("[!.]*")} == {
+        "index.html",
+        "notes.txt",
+        "second.html",
+        "second.ipynb",
+    }
+
+
+@pytest.mark.parametrize(
+    ("parameter", "message"),
+    [(("rnaks", "4"), "no parameter 'rnaks'"), (("ranks", "four"), "ranks must be a whole number")],
+)
+def test_plain_papermill_fails_on_a_bad_parameter(tmp_path, python, parameter, message):
+    source = ROOT / "notebooks" / "all_reduce.ipynb"
+    with notebooks.own_kernel():
+        done = python("-m", "papermill", source, tmp_path / "out.ipynb", "-p", *parameter)
+    assert done.returncode != 0 and message in done.stderr
+
+
+def test_plain_papermill_takes_parameters(tmp_path, python, backend):
+    source, out = ROOT / "notebooks" / "all_reduce.ipynb", tmp_path / "out.ipynb"
+    given = [
+        "-p",
+        "ranks",
+        "3",
+        "-p",
+        "tokens",
+        "1,5",
+        "-p",
+        "hidden",
+        "264",
+        "-p",
+        "backend",
+        backend,
+    ]
+    with notebooks.own_kernel():
+        done = python("-m", "papermill", source, out, *given)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "**8 of 8** results agree" in out.read_text()
+
+
+def test_parameter_files(tmp_path):
+    path = tmp_path / "p.yaml"
+    path.write_text("# mine\r\n\r\nranks: [2, 4]\r\n", encoding="utf-8-sig")
+    assert build.read_parameters(path) == {"ranks": [2, 4]}
+    for text in (
+        "ranks = 4",
+        "ranks: [2",
+        "ranks: !!python/object/apply:os.getcwd []",
+        "a: {b: 1}",
+    ):
+        path.write_text(text)
+        with pytest.raises(wb.InvalidArgument, match=r"p\.yaml"):
+            build.read_parameters(path)
+
+
+def test_lab_copies_an_installed_packages_notebooks_and_overwrites_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(notebooks, "INSTALLED", True)
+    (tmp_path / "all_reduce.ipynb").write_text("mine")
+    assert notebooks.notebooks_to_edit(tmp_path) == tmp_path
+    assert (tmp_path / "all_reduce.ipynb").read_text() == "mine"
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in NOTEBOOKS}

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+import torch
+
+import workbench as wb
+
+ORDINARY_CUDA = """
+#include <cuda_bf16.h>
+extern "C" __global__ void __launch_bounds__(64)
+ordinary(const __nv_bfloat16* __restrict__ x, half* halves, float* total, int* votes, float scale) {
+  __shared__ float staged[64], warp_sums[2];
+  extern __shared__ float dynamic[];
+  const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+  staged[t] = dynamic[t] = __bfloat162float(x[i]) * scale;
+  __syncthreads();
+  halves[i] = __hadd(__float2half(staged[63 - t]), __float2half(dynamic[63 - t]));
+  float sum = staged[t];
+  for (int by = 16; by > 0; by /= 2) sum += __shfl_down_sync(0xffffffff, sum, by);
+  if (t % warpSize == 0) warp_sums[t / 32] = sum;
+  const unsigned ballot = __ballot_sync(0xffffffff, staged[t] > 0);
+  if (t % 32 == 0) atomicAdd(votes, __popc(ballot));
+  if (__syncthreads_or(t == 5) && t == 0) atomicAdd(total, warp_sums[0] + warp_sums[1]);
+}"""
+SHIFT = """
+__global__ void shift(wb::Comm comm, const T* x, T* out, long count) {
+  const int next = (comm.rank() + 1) % comm.size();
+  wb::phase("send");
+  comm.put(next, comm.buffer<T>(), x, count);
+  comm.signal(next);
+  wb::phase("receive");
+  comm.wait((comm.rank() + comm.size() - 1) % comm.size());
+  comm.get(out, comm.buffer<T>(), count);
+}"""
+
+
+def numbered(world, count, dtype=torch.float32):
+    return [(torch.arange(count, device=d) + r).to(dtype) for r, d in enumerate(world.devices)]
+
+
+def test_ordinary_cuda_runs_on_both_backends(backend):
+    kernel = wb.Kernel(ORDINARY_CUDA, blocks=3, threads=64, shared_bytes=256)
+    with wb.World(2, backend=backend) as world:
+        x = [each - 50 for each in numbered(world, 192, torch.bfloat16)]
+        halves = [torch.empty_like(each, dtype=torch.half) for each in x]
+        total = [each.new_zeros(1, dtype=torch.float32) for each in x]
+        votes = [each.new_zeros(1, dtype=torch.int32) for each in x]
+        kernel(world, x, halves, total, votes, [0.5, 2])
+        for rank, scale in enumerate([0.5, 2]):
+            assert torch.equal(
+                halves[rank], (2 * scale * x[rank].half()).view(3, 64).flip(1).flatten()
+            )
+            assert total[rank] == scale * x[rank].float().sum()
+            assert votes[rank] == (x[rank] > 0).sum()
+
+
+def test_half_conversions_round_as_torch_does(backend):
+    kernel = wb.Kernel("""__global__ void round_trip(const float* x, float* h, float* b, int n) {
+      for (int i = threadIdx.x; i < n; i += blockDim.x) {
+        h[i] = __half2float(__float2half(x[i]));
+        b[i] = __bfloat162float(__float2bfloat16(x[i]));
+      } }""")
+    with wb.World(1, backend=backend) as world:
+        upper = torch.arange(-(1 << 19), 1 << 19, 7, dtype=torch.int32) << 12  # ties included
+        x = torch.cat([upper, upper + 1]).view(torch.float32).to(world.devices[0])
+        halves, brains = torch.empty_like(x), torch.empty_like(x)
+        kernel(world, x, halves, brains, len(x))
+        for got, dtype in ((halves, torch.half), (brains, torch.bfloat16)):
+            torch.testing.assert_close(got, x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(1001, torch.uint8), (64, torch.float64)])
+def test_verbs_move_data_between_ranks(backend, count, dtype):
+    with wb.World(3, backend=backend) as world:
+        x, out = numbered(world, count, dtype), numbered(world, count, dtype)
+        wb.Kernel(SHIFT)(world, x, out, count)
+        assert all(torch.equal(out[rank], x[rank - 1]) for rank in range(3))
+
+
+def test_a_kernel_that_waits_forever_gives_an_error(backend):
+    silent = wb.Kernel(SHIFT).replace("comm.signal(next);", "if (comm.rank()) comm.signal(next);")
+    with wb.World(3, backend=backend, timeout=0.3) as world:
+        x = numbered(world, 8)
+        with pytest.raises(
+            wb.CollectiveTimeout, match=r"rank 1 waited 0.3 s for rank 0 \(kernel.cu:8\)"
+        ):
+            silent(world, x, x, 8)
+            world.synchronize()
+        world.reset()
+        assert wb.all_reduce(world, x)[0][0] == 3
+
+
+def test_a_compile_error_points_at_the_line(backend):
+    broken = wb.Kernel(SHIFT.replace("signal(next)", "signal(nxet)"), file="cell", first_line=2)
+    with wb.World(1, backend=backend) as world, pytest.raises(wb.CompileError) as raised:
+        broken(world, numbered(world, 4), numbered(world, 4), 4)
+    first, second = str(raised.value).splitlines()[:2]
+    assert first.startswith("cell:7: ") and "nxet" in first
+    assert second.strip() == "comm.signal(nxet);"
+
+
+@pytest.mark.parametrize(
+    ("line", "lacks"),
+    [
+        ('asm volatile("membar.sys;");', "inline PTX"),
+        ("auto g = cooperative_groups::this_grid();", "cooperative groups"),
+        ("x[0] = __activemask();", "this warp operation"),
+    ],
+)
+def test_what_the_emulator_lacks_is_a_compile_error(line, lacks):
+    kernel = wb.Kernel(f"// asm in a comment is fine\n__global__ void k(float* x) {{\n{line}\n}}")
+    with wb.World(1, backend="cpu") as world:
+        with pytest.raises(wb.CompileError, match=f"kernel.cu:3: the emulator lacks {lacks}"):
+            kernel(world, torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("int main() {}", "has no `__global__"),
+        ("__global__ void a() {}\n__global__ void b() {}", r"several kernels \(a, b\)"),
+        ("template <class T> __global__ void a(T* x) {}", "cannot be a template"),
+        ("__global__ void a(float** x) {}", r"cannot pass `float\*\* x`"),
+        ("__global__ void a(dim3 shape) {}", "cannot pass `dim3 shape`"),
+    ],
+)
+def test_unusable_sources_are_refused(source, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.Kernel(source)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda k, w, x: k(w, x, x), wb.InvalidArgument, "takes 3 arguments"),
+        (lambda k, w, x: k(w, x, x, 1.5), wb.InvalidArgument, "cannot take 1.5"),
+        (lambda k, w, x: k(w, x, x, 2**63), wb.InvalidArgument, "cannot take"),
+        (lambda k, w, x: k(w, x, [e.int() for e in x], 4), wb.InvalidArgument, "has dtype"),
+        (lambda k, w, x: k(w, x, x[0], 4), wb.InvalidArgument, "out must be a list"),
+        (lambda k, w, x: k(w, x, x, 4, thread=4), wb.InvalidArgument, "no option 'thread'"),
+        (lambda k, w, x: k(w, x, x, 4, threads=2000), wb.InvalidArgument, "threads must"),
+        (lambda k, w, x: k(w, x, x, 4, blocks=100_000), wb.ResourceExhausted, "resident"),
+        (lambda k, w, x: k(w, x, x, 4, workspace=1 << 40), wb.ResourceExhausted, "in pieces"),
+        (lambda k, w, x: k.replace("absent", ""), wb.InvalidArgument, "not 0 times"),
+    ],
+)
+def test_bad_launches_are_refused(backend, call, error, message):
+    with wb.World(2, backend=backend) as world, pytest.raises(error, match=message):
+        call(wb.Kernel(SHIFT), world, numbered(world, 4))
+
+
+def test_a_timeline_has_each_ranks_phases_in_order(backend, tmp_path):
+    with wb.World(2, backend=backend) as world:
+        x, out = numbered(world, 512), numbered(world, 512)
+        with world.timeline() as timeline:
+            wb.Kernel(SHIFT)(world, x, out, 512)
+    for rank in range(2):
+        phases = [phase for phase in timeline.phases if phase.rank == rank]
+        assert [phase.name for phase in phases] == ["start", "send", "receive", "leave"]
+        assert (
+            all(phase.start <= phase.end for phase in phases) and phases[-1].end > phases[0].start
+        )
+        peer_sends = next(p for p in timeline.phases if p.rank != rank and p.name == "send")
+        assert phases[2].end >= peer_sends.start
+    timeline.save(tmp_path / "trace.json")
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 8
+    assert trace["metadata"]["topology"] == world.topology
