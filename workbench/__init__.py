@@ -5,6 +5,8 @@ import sys
 from typing import Any
 
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
+from workbench.collectives.movement import all_gather, all_to_all, broadcast
+from workbench.collectives.reduce_scatter import reduce_scatter
 from workbench.runtime.errors import (
     CollectiveTimeout,
     CompileError,
@@ -24,6 +26,7 @@ _LAZY = {
     "load_results": "bench.results",
     "save_results": "bench.results",
     "reference_results": "bench.results",
+    "read_nccl_tests": "bench.nccl_log",
     "check": "bench.check",
     "Experiment": "experiments.record",
     "plot": "view.plot",
@@ -41,8 +44,12 @@ __all__ = [
     "Unimplemented",
     "WorkbenchError",
     "World",
+    "all_gather",
     "all_reduce",
     "all_reduce_rmsnorm",
+    "all_to_all",
+    "broadcast",
+    "reduce_scatter",
 ]
 __all__ += list(_LAZY)
 

@@ -77,9 +77,17 @@ struct Message {
   }
 };
 
-// Receives one pack from every peer, `stride` packs apart, and adds them to `own` in rank order.
+// A multicast also lands on this rank, which then has to receive it like any other.
+__device__ __forceinline__ void spread(const wb::Comm& comm, bool multicast, wb::Symmetric<Pack> to,
+                                       const Pack& pack) {
+  if (multicast) comm.send_to_all(to, pack);
+  else comm.send_to_peers(to, pack);
+}
+
+// Adds up one pack from each rank, in rank order. They arrive a run of 32 apart, but for the term
+// of the rank `kept`, which is `own`.
 __device__ __forceinline__ Pack sum_over_ranks(const wb::Comm& comm, wb::Symmetric<Pack> from,
-                                               int stride, const Pack& own, wb::Site site = {}) {
+                                               int kept, const Pack& own, wb::Site site = {}) {
   Floats<T> sum = {};  // from +0, so that the signs of zeros on the wire make no difference
 #pragma unroll 1
   for (int first = 0; first < comm.size(); first += BATCH) {
@@ -88,7 +96,7 @@ __device__ __forceinline__ Pack sum_over_ranks(const wb::Comm& comm, wb::Symmetr
     for (Pack& pack : packs) pack = own;
     comm.receive(packs, [&](int i) WB_LAMBDA {
       const int peer = first + i;
-      return wb::Expected{peer < comm.size() && peer != comm.rank() ? peer : -1, from + peer * stride};
+      return wb::Expected{peer < comm.size() && peer != kept ? peer : -1, from + peer * 32};
     }, site);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {

@@ -9,7 +9,7 @@
 __global__ void __launch_bounds__(512, 1)
 all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
                    T* residual_out, int elements, int hidden, float eps, float weight_bias,
-                   int walk, bool aligned, bool fused, int term_packs) {
+                   int walk, bool aligned, bool fused, bool multicast, int term_packs) {
   const Message message{elements, hidden, walk, aligned};
   Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
 
@@ -39,8 +39,8 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       if (tile.count[k] <= 0 || owner(tile.index[k]) != comm.rank()) continue;
-      packs.at[k] = sum_over_ranks(comm, slots(tile.index[k]), 32, packs.at[k]);
-      comm.send_to_peers(sums + tile.index[k], packs.at[k]);
+      packs.at[k] = sum_over_ranks(comm, slots(tile.index[k]), comm.rank(), packs.at[k]);
+      spread(comm, multicast, sums + tile.index[k], packs.at[k]);
     }
   };
 
@@ -49,7 +49,8 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
     wb::phase("gather");
     comm.receive(packs.at, [&](int k) WB_LAMBDA {
       const int from = owner(tile.index[k]);
-      return wb::Expected{tile.count[k] > 0 && from != comm.rank() ? from : -1, sums + tile.index[k]};
+      const bool arrives = tile.count[k] > 0 && (multicast || from != comm.rank());
+      return wb::Expected{arrives ? from : -1, sums + tile.index[k]};
     });
     // No sum is -0, so this undoes just what sending did, and all ranks have the owner's bits.
 #pragma unroll

@@ -48,6 +48,7 @@ class Call : public Launch {
   }
 
   // Returns once `peer` has entered this call, and so has finished all that it launched before.
+  // A fence after it orders those launches ahead of what this thread does next.
   WB_VERB void wait_for_greeting(int peer, Site site = {}) const {
     u64 heard;
     wait_until(peer, [&]() WB_LAMBDA {
@@ -57,6 +58,9 @@ class Call : public Launch {
     if (u32(heard) == u32(greeting()) && heard != greeting())
       fail(*this, Reason::mismatch, peer, heard >> 32, site);
   }
+
+  // Fails the call, for a disagreement with `peer` that the signature cannot show.
+  WB_VERB void disagree_with(int peer, Site site = {}) const { fail(*this, Reason::mismatch, peer, 0, site); }
 
   // Starts the load that leave() would otherwise wait for. Best called once data has arrived.
   WB_VERB void look_for_greetings() {

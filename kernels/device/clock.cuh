@@ -64,6 +64,11 @@ WB_VERB Pen& pen() {
 #endif
 }
 
+WB_UNWATCHED void mark(u32 name) {
+  Pen& held = pen();
+  held.marks[min(held.used++, MARKS - 1)] = {name, nanoseconds()};
+}
+
 #endif
 
 }  // namespace detail
@@ -77,8 +82,7 @@ WB_VERB void phase(const char (&name)[LENGTH]) {
   u32 hash = 2166136261u;  // FNV-1a; the host hashes the source's literals alike
 #pragma unroll
   for (int i = 0; i < LENGTH - 1; ++i) hash = (hash ^ uint8_t(name[i])) * 16777619u;
-  detail::Pen& pen = detail::pen();
-  pen.marks[min(pen.used++, detail::MARKS - 1)] = {hash, nanoseconds()};
+  detail::mark(hash);
 #endif
 }
 

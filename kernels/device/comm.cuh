@@ -10,6 +10,10 @@ struct Expected {
   Symmetric<Pack> at;
 };
 
+struct Everyone {
+  WB_VERB bool operator()(int) const { return true; }
+};
+
 constexpr u32 SIGN_BIT = 1u << 31;
 
 class Comm : public detail::Call {
@@ -27,6 +31,12 @@ class Comm : public detail::Call {
   template <class T>
   WB_VERB Symmetric<T> workspace() const {
     return half<T>(0);
+  }
+
+  // The launch's registered output, from group.empty(), which peers may write to directly.
+  template <class T>
+  WB_VERB Symmetric<T> registered() const {
+    return part_of<T>(group.registered, 0, group.registered.bytes);
   }
 
   // ---- Verbs that all threads of a block call together ----
@@ -52,16 +62,34 @@ class Comm : public detail::Call {
   }
 
   // Tells the block with the same index on `peer` that all that this block did so far is done.
-  // A channel carries one signal a call, for each pair of blocks.
-  WB_VERB void signal(int peer, int channel = 0) const {
+  // Steps count up within a call, below 2^20; each channel counts by itself.
+  WB_VERB void signal(int peer, int step = 0, int channel = 0) const {
     __syncthreads();  // the whole block's accesses come before the release
-    if (threadIdx.x == 0) raise<Order::release>(peer, channel);
+    if (threadIdx.x == 0) raise<Order::release>(peer, step, channel);
   }
 
-  // Orders what `peer` did before its signal ahead of what this block does next.
-  WB_VERB void wait(int peer, int channel = 0, Site site = {}) const {
-    if (threadIdx.x == 0) wait_for_flag<Order::acquire>(peer, channel, site);
+  // Returns once `peer` has signalled `step` or a later one. What it did before that signal comes
+  // before what this block does next.
+  WB_VERB void wait(int peer, int step = 0, int channel = 0, Site site = {}) const {
+    if (threadIdx.x == 0) wait_for_flag<Order::acquire>(peer, step, channel, site);
     __syncthreads();  // the acquire comes before the whole block's accesses
+  }
+
+  // Signals every peer for which involved(peer) holds, all at once.
+  template <class Involved = Everyone>
+  WB_VERB void signal_peers(int step = 0, Involved involved = {}) const {
+    __syncthreads();  // the whole block's accesses come before the releases
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
+      if (peer != rank() && involved(peer)) raise<Order::release>(peer, step);
+  }
+
+  // Signals them and waits for them.
+  template <class Involved = Everyone>
+  WB_VERB void meet(int step = 0, Involved involved = {}, Site site = {}) const {
+    signal_peers(step, involved);
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
+      if (peer != rank() && involved(peer)) wait_for_flag<Order::acquire>(peer, step, 0, site);
+    __syncthreads();  // the acquires come before the whole block's accesses
   }
 
   // ---- Verbs of one thread ----
@@ -80,17 +108,17 @@ class Comm : public detail::Call {
     return detail::load<ORDER>(from, self());
   }
 
-  // The flags behind signal and wait. One holds the epoch, so it never needs clearing.
+  // The flags behind signal and wait. One holds the epoch and the step, so it is never cleared.
   template <Order ORDER>
-  WB_VERB void raise(int peer, int channel = 0) const {
-    store<ORDER>(peer, flag(rank(), channel), clock + 1);
+  WB_VERB void raise(int peer, int step = 0, int channel = 0) const {
+    store<ORDER>(peer, flag(rank(), channel), clock + 1 + step);
   }
 
   template <Order ORDER>
-  WB_VERB void wait_for_flag(int peer, int channel = 0, Site site = {}) const {
+  WB_VERB void wait_for_flag(int peer, int step = 0, int channel = 0, Site site = {}) const {
     wait_until(peer, [&]() WB_LAMBDA {
-      // The peer may have raised it again in the next call.
-      return ((load<ORDER>(flag(peer, channel)) - (clock + 1)) & ~detail::TICK) == 0;
+      const u64 raised = load<ORDER>(flag(peer, channel));
+      return raised != 0 && raised - (clock + 1 + step) < 2 * detail::TICK;  // or in the next call
     }, site);
   }
 
@@ -106,6 +134,12 @@ class Comm : public detail::Call {
     const Pack wire = without_zero_words(pack);
 #pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
     for (int i = 1; i < size(); ++i) store<Order::relaxed>(u32(rank() + i) % size(), to, wire);
+  }
+
+  // One store that the switch hands to every rank, this one included. Only where the launch's
+  // workspace has a multicast address.
+  WB_VERB void send_to_all(Symmetric<Pack> to, const Pack& pack) const {
+    detail::multicast(to, size(), without_zero_words(pack));
   }
 
   // Waits for the packs that expected(0 .. N - 1) name, and empties their places. The other

@@ -12,19 +12,27 @@ struct GroupParameters {
   u64 timeout;       // nanoseconds
   u64 failures;      // address of the Failures, in host memory
   u64 has_room;      // whether a PDL successor fits beside this launch
-  Window header, workspace;
+  Window header, workspace, registered;
 };
 
 struct RankParameters {
   u64 rank, first;
   u64 delay;     // nanoseconds
   u64 timeline;  // address of this rank's marks
-  u64 arguments[WB_ARGUMENTS];
+  u64 arguments[WB_ARGUMENTS];  // a word for each, then the items of the lists
 };
 
 struct Parameters {
   GroupParameters group;
   RankParameters ranks[WB_LOCAL_RANKS];  // by blockIdx.z
+};
+
+// A kernel parameter that takes a tuple of integers or tensors for each rank.
+template <class T>
+struct List {
+  const u64* words;
+  int size;
+  WB_VERB T operator[](int index) const { return (T)words[index]; }
 };
 
 class Comm;

@@ -8,6 +8,7 @@ namespace wb {
 // One symmetric allocation, as the launch describes it (workbench/runtime/window.py).
 struct Window {
   u64 bytes;
+  u64 multicast;       // 0 where the hardware has none
   u64 base[WB_WORLD];  // by rank in the world
 };
 
@@ -50,6 +51,10 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   wb_store(place(at, owner), int(ORDER), &value);
 }
 WB_VERB void clear_received(Symmetric<Pack> at, int owner) { wb_clear_received(place(at, owner)); }
+WB_VERB void multicast(Symmetric<Pack> at, int ranks, const Pack& pack) {
+  if (!at.window->multicast) wb_trap("multicasts in a world without multicast");
+  for (int owner = 0; owner < ranks; ++owner) store<Order::relaxed>(at, owner, pack);
+}
 WB_VERB void add(Symmetric<u64> at, int owner, u64 amount) { wb_update(place(at, owner), true, amount); }
 WB_VERB u64 exchange(Symmetric<u64> at, int owner, u64 value) { return wb_update(place(at, owner), false, value); }
 
@@ -118,6 +123,14 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
 
 // Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's store.
 WB_VERB void clear_received(Symmetric<Pack> at, int) { *pointer<Pack>(at.here) = Pack{}; }
+
+WB_VERB void multicast(Symmetric<Pack> at, int, const Pack& pack) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3};"
+               :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
+                  "l"(at.window->multicast + at.offset) : "memory");
+#endif
+}
 
 // Both are relaxed atomics.
 WB_VERB void add(Symmetric<u64> at, int, u64 amount) {

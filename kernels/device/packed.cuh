@@ -89,4 +89,30 @@ WB_VERB void store_pack(T* to, const Pack& pack, int count, bool whole) {
     if (i < count) bits[i] = pack.word[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
 }
 
+// Up to 16 bytes at any address, padded with zeros: one access if they allow it.
+WB_VERB Pack load_bytes(const char* from, long count) {
+  if (count >= 16 && u64(from) % 16 == 0) return *reinterpret_cast<const Pack*>(from);
+  u64 low = 0, high = 0;
+#pragma unroll 1
+  for (int i = int(min(max(count, 0l), 16l)) - 1; i >= 0; --i) {
+    high = high << 8 | low >> 56;
+    low = low << 8 | uint8_t(from[i]);
+  }
+  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+}
+
+WB_VERB void store_bytes(char* to, const Pack& pack, long count) {
+  if (count >= 16 && u64(to) % 16 == 0) {
+    *reinterpret_cast<Pack*>(to) = pack;
+    return;
+  }
+  u64 low = u64(pack.word[1]) << 32 | pack.word[0], high = u64(pack.word[3]) << 32 | pack.word[2];
+#pragma unroll 1
+  for (int i = 0; i < min(count, 16l); ++i) {
+    to[i] = char(low);
+    low = low >> 8 | high << 56;
+    high >>= 8;
+  }
+}
+
 }  // namespace wb

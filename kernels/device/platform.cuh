@@ -9,6 +9,7 @@
 #define WB_VERB __device__ __forceinline__
 #define WB_LAMBDA
 #define WB_COLD __device__ __noinline__
+#define WB_UNWATCHED WB_VERB  // the emulator does not check its accesses
 #endif
 
 // NVRTC has no <cstdint>. These match glibc's, so a kernel may use them on both backends.

@@ -6,6 +6,7 @@
 #define WB_VERB inline __attribute__((always_inline))
 #define WB_LAMBDA __attribute__((always_inline))
 #define WB_COLD inline __attribute__((noinline, no_sanitize("thread")))
+#define WB_UNWATCHED WB_COLD
 
 #define __device__
 #define __host__

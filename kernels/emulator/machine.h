@@ -157,7 +157,7 @@ inline void perhaps_give_way() {
 }
 
 inline void log(const Thread& thread, Event event) {
-  if (!machine->events) return;
+  if (!machine->events || machine->expired) return;  // what follows a timeout means nothing
   event.launch = thread.launch->number;
   event.thread = &thread - thread.launch->all_threads.data();
   event.code = thread.code - thread.launch->library;

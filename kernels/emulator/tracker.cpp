@@ -56,6 +56,7 @@ struct Access {
 // The history of 16 bytes.
 struct Cell {
   std::vector<Access> accesses[2][2];  // by [writes][is ordered]
+  bool symmetric = false;           // a registered tensor is reached both ways
   struct Value {
     uint16_t bytes;
     uint64_t written;  // the time of the write
@@ -86,7 +87,8 @@ class Tracker {
       }
     }
     // The host has waited for each rank, and may hand its tensors' memory to any other.
-    private_cells.clear();
+    for (auto cell = cells.begin(); cell != cells.end();)
+      cell = cell->second.symmetric ? std::next(cell) : cells.erase(cell);
     in_flight.clear();
   }
 
@@ -113,7 +115,7 @@ class Tracker {
   std::map<uint32_t, uint32_t> launch_by_first_id;
   Clock finished[RANK_IDS];
   uint32_t started[RANK_IDS] = {};
-  std::unordered_map<uint64_t, Cell> symmetric_cells, private_cells;
+  std::unordered_map<uint64_t, Cell> cells;
   std::unordered_map<uint64_t, Cell::Value> in_flight;
   std::set<std::pair<uint32_t, uint32_t>> racing_code;
   std::map<std::tuple<uint32_t, uint32_t, Kind, uint32_t>, Span> activity;
@@ -135,7 +137,6 @@ class Tracker {
       case Kind::barrier: return barrier(launch, event);
       default: break;
     }
-    auto& cells = event.space == Space::symmetric ? symmetric_cells : private_cells;
     for (uint64_t address = event.address, end = address + event.bytes; address < end;) {
       const uint64_t count = std::min(end - address, 16 - address % 16);
       const uint16_t bytes = ((1u << count) - 1) << address % 16;
@@ -192,17 +193,31 @@ class Tracker {
     const bool is_warp = event.scope == Scope::warp, some_lanes = is_warp && event.detail != 0xffffffff;
     const uint32_t count = is_warp ? 32 : launch.shape.threads * (event.scope == Scope::cluster ? launch.shape.cluster : 1);
     std::vector<TrackedThread*> members;
-    std::vector<Clock> clocks;
     std::vector<Entry> entries;
     if (!some_lanes) entries.push_back({id, now});
     for (uint32_t i = 0; i < count; ++i) {
       if (is_warp && !(event.detail >> i & 1)) continue;
       members.push_back(&launch.threads[first + i]);
-      if (clocks.empty() || clocks.back() != members.back()->known) clocks.push_back(members.back()->known);
       if (some_lanes) entries.push_back({launch.ids(first + i)[0], now});
     }
+    pool(members, &TrackedThread::known, std::move(entries));
+    // One thread's fence serves another's flag across a barrier, as it does on hardware.
+    pool(members, &TrackedThread::fenced_gpu);
+    pool(members, &TrackedThread::fenced_system);
+    for (auto seen : {&TrackedThread::seen_own_rank, &TrackedThread::seen_peers}) {
+      std::vector<Clock> clocks;
+      for (TrackedThread* member : members) clocks.insert(clocks.end(), (member->*seen).begin(), (member->*seen).end());
+      if (const Clock all = join(std::move(clocks)))
+        for (TrackedThread* member : members) member->*seen = {all};
+    }
+  }
+
+  static void pool(const std::vector<TrackedThread*>& members, Clock TrackedThread::*clock,
+                   std::vector<Entry> entries = {}) {
+    std::vector<Clock> clocks;
+    for (const TrackedThread* member : members) clocks.push_back(member->*clock);
     const Clock all = join(std::move(clocks), std::move(entries));
-    for (TrackedThread* member : members) member->known = all;
+    for (TrackedThread* member : members) member->*clock = all;
   }
 
   bool happens_before(const Access& earlier, const Access& later) const {
@@ -219,6 +234,7 @@ class Tracker {
   void access(Cell& cell, uint16_t bytes, TrackedLaunch& launch, const Event& event) {
     const Access current = {event.launch, event.thread, event.code, bytes, event.kind, event.order, now, event.step};
     const bool writes = event.kind != Kind::read, ordered = event.order != Order::plain;
+    cell.symmetric |= event.space == Space::symmetric;
     if (ordered && event.kind != Kind::write) observe(cell, bytes, launch, event);
     if (event.kind == Kind::consume)  // it has seen these writes, so it comes after them
       for (const Cell::Value& value : cell.values)

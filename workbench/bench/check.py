@@ -5,25 +5,33 @@ from functools import partial
 from itertools import cycle, islice, product
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.bench.progress import Progress, progress_bar
 from workbench.bench.verdict import Verdict
 from workbench.experiments import all_experiments, find_experiment
 from workbench.experiments.compare import first_difference
+from workbench.experiments.contenders import from_user
 from workbench.experiments.record import (
     RANKS,
     Contender,
     Expected,
     Experiment,
+    PerRank,
     Point,
     Unavailable,
-    from_user,
 )
 from workbench.runtime.cpu import native, races
 from workbench.runtime.cpu.backend import CpuBackend
-from workbench.runtime.errors import InvalidArgument, ResourceExhausted, WorkbenchError
+from workbench.runtime.errors import (
+    InvalidArgument,
+    NotForThisKernel,
+    ResourceExhausted,
+    WorkbenchError,
+)
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.registered import find_registration
 from workbench.runtime.tensors import require_integer
 from workbench.runtime.world import World
 
@@ -43,6 +51,7 @@ def check(
     schedules: int = 8,
     seed: int = 0,
     timeout: float = 10.0,
+    multicast: bool = False,
     progress: Progress = True,
     **parameters: object,
 ) -> Verdict:
@@ -63,7 +72,9 @@ def check(
     calls = 0
     with progress_bar(f"check {name}", schedules, progress) as advance:
         for tried in range(schedules):
-            with World(ranks, backend="cpu", timeout=timeout, seed=seed + tried) as world:
+            with World(
+                ranks, backend="cpu", timeout=timeout, seed=seed + tried, multicast=bool(multicast)
+            ) as world:
                 backend = world.backend
                 assert isinstance(backend, CpuBackend)
                 backend.tracker = native.Tracker()
@@ -111,7 +122,7 @@ def _script(
                 f'Say what {subject.name} computes, as in check(kernel, "all_gather"), or pass '
                 "a function that launches it."
             )
-        experiment = users[-1]
+        experiment = users[0]
     name = getattr(subject, "name", getattr(subject, "__name__", str(subject)))
     if not named and experiment is None:
         if parameters:
@@ -129,10 +140,9 @@ def _script(
     ours = named or getattr(subject, "original", None)
     points: list[Point] = []
     for base in record.check_points if ours else record.check_points[:1]:
-        values = record.points(
+        points += record.grid(
             {**base, **record.defaults_for([subject]), **parameters, "ranks": ranks}
         )
-        points += [dict(zip(values, at, strict=True)) for at in product(*values.values())]
     if (largest := max(map(record.message_bytes, points))) > MAX_MESSAGE_BYTES:
         raise ResourceExhausted(
             f"A check takes messages of up to {MAX_MESSAGE_BYTES} bytes, not {largest}."
@@ -148,11 +158,24 @@ def _contend(
     for number, (point, contender) in enumerate(islice(cycle(calls), max(len(calls), MIN_CALLS))):
         trial = record.trial(world, point, seed=number)  # new data, or stale data would pass
         try:
-            result = contender.settings(trial)[0].run()
-        except Unavailable:
+            setting = contender.settings(trial)[0]
+            _touch(world, setting.outputs)
+            result = setting.run()
+            _touch(world, setting.outputs)
+        except (Unavailable, NotForThisKernel):
             continue
         judges.append(partial(first_difference, result, trial.expected, contender.tolerance))
+    if not judges:
+        raise InvalidArgument(f"No call of {record.name} with these parameters can use it.")
     return judges
+
+
+def _touch(world: World, outputs: PerRank) -> None:
+    """Peers can reach a registered output, so the work before and after the call matters."""
+    for tensors in outputs.values():
+        if find_registration(world, tensors):
+            as_bytes = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+            Kernel.builtin("touch")(world, as_bytes, tensors[0].nbytes, 0, threads=32)
 
 
 def _sequence(

@@ -11,8 +11,9 @@ import torch
 from workbench.bench import floors
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.compare import first_difference
-from workbench.experiments.record import Contender, Setting, Trial, Unavailable
-from workbench.runtime.errors import CollectiveTimeout, KernelFault
+from workbench.experiments.record import Contender, Experiment, Point, Setting, Trial, Unavailable
+from workbench.runtime.errors import CollectiveTimeout, KernelFault, NotForThisKernel
+from workbench.runtime.world import World
 
 Row = dict[str, Any]
 _PROBE_CALLS, _PROBE_SAMPLES = 40, 3
@@ -23,38 +24,69 @@ class Method:
     mode: str
     rank_streams: bool
     samples: int
+    calls: int | None = None
+    warmup: int = 0
+    checks: int = 1
 
 
-def measure(trial: Trial, contenders: Sequence[Contender], method: Method) -> list[Row]:
+def measure(
+    record: Experiment,
+    world: World,
+    point: Point,
+    seed: int,
+    contenders: Sequence[Contender],
+    method: Method,
+) -> list[Row]:
     """A row for each contender. One that cannot run here has `correct` None, and a `note`."""
-    rows, timing = [], []
-    for contender in contenders:
-        row = _blank_row(trial, contender, method)
-        rows.append(row)
-        try:
-            right = _right_settings(trial, contender, row)
-        except Unavailable as reason:
-            row["note"] = str(reason)
-            continue
-        if right and trial.world.topology != "emulated":
-            streams = row["streams"] == "per-rank"
-            setting = _fastest(trial, right, method.mode, streams)
-            row["configuration"] = {**setting.configuration, "settings_tried": len(right)}
-            if timed := _prepare(trial, setting, method.mode, streams, row):
-                timing.append((contender, row, timed))
-    if not timing:
+    with world.processes.starting():  # the oracle may keep one process much longer than another
+        trial = record.trial(world, point, seed)
+        rows, timing = [], []
+        for contender in contenders:
+            rows.append(row := _blank_row(trial, contender, method))
+            try:
+                right = _right_settings(trial, contender, row)
+                for more in range(1, method.checks):
+                    if right and not _right_settings(
+                        record.trial(world, point, seed + more), contender, row
+                    ):
+                        right = []
+            except (Unavailable, NotForThisKernel) as reason:
+                row["note"] = str(reason)
+                continue
+            if right and world.topology != "emulated":
+                setting, timed = _prepare(trial, right, method, row)
+                timing += [(contender, row, setting, timed)] if timed else []
+        if timing:
+            _time(trial, timing, method)
         return rows
 
-    latency = Timed(trial.world, floors.latency_floor(trial), method.mode, method.rank_streams)
-    copy = Timed(trial.world, floors.copy_floor(trial), method.mode, method.rank_streams)
-    interleave([*(timed for _, _, timed in timing), latency, copy], method.samples)
-    for contender, row, timed in timing:
-        row |= {"latency_floor_us": latency.median, "copy_floor_us": copy.median}
-        if wrong := first_difference(timed.result, trial.expected, contender.tolerance):
+
+def _time(
+    trial: Trial, timing: list[tuple[Contender, Row, Setting, Timed]], method: Method
+) -> None:
+    runs = {"copy_floor_us": floors.copy_floor(trial)}
+    if trial.world.maps_memory:
+        runs["latency_floor_us"] = floors.latency_floor(trial)
+    all_floors = {
+        name: Timed(trial.world, run, method.mode, method.rank_streams, method.calls)
+        for name, run in runs.items()
+    }
+    interleave([*(timed for *_, timed in timing), *all_floors.values()], method.samples)
+    for contender, row, setting, timed in timing:
+        row |= {name: floor.median for name, floor in all_floors.items()}
+        # One that works in place has been feeding on its own results.
+        fed = any(
+            not all(map(torch.equal, x, trial.inputs[k])) for k, x in setting.own_inputs.items()
+        )
+        wrong = None if fed else first_difference(timed.result, trial.expected, contender.tolerance)
+        if wrong := _anywhere(trial.world, wrong):
             row |= {"correct": False, "note": f"After repeated calls: {wrong}"}
         else:
             row |= _figures(trial, timed, method.mode)
-    return rows
+
+
+def _anywhere(world: World, wrong: str | None) -> str | None:
+    return next(filter(None, world.meet("a verdict", wrong)), None)
 
 
 def _blank_row(trial: Trial, contender: Contender, method: Method) -> Row:
@@ -69,6 +101,7 @@ def _blank_row(trial: Trial, contender: Contender, method: Method) -> Row:
         **dict.fromkeys(("latency_us", "algbw", "busbw"), math.nan),
         "device": world.device_name,
         "topology": world.topology,
+        "transport": world.transport,
         "mode": method.mode if on_gpu else "untimed",
         "streams": ("per-rank" if per_rank else "one") if on_gpu else "none",
         "note": "",
@@ -80,21 +113,28 @@ def _right_settings(trial: Trial, contender: Contender, row: Row) -> list[Settin
     for setting in contender.settings(trial):
         if world.topology == "emulated":
             world.traffic.clear()
+        world.meet(f"checking {contender.name}")
         try:
             result = setting.run()
             world.synchronize()
-            wrong = first_difference(result, trial.expected, contender.tolerance)
+            wrong = _anywhere(world, first_difference(result, trial.expected, contender.tolerance))
         except (CollectiveTimeout, KernelFault) as error:
-            world.reset()
-            wrong = f"{type(error).__name__}: {error}"
+            wrong = _recover(world, error)
         if wrong:
             row["note"] = wrong
             continue
         right.append(setting)
-        if world.topology == "emulated" and (contender.launches or world.traffic.bytes.any()):
-            row["wire_bytes"] = int(world.traffic.bytes.sum(1).max())
-            row["messages"] = int(world.traffic.messages.sum(1).max())
-            row["hops"] = int(world.traffic.hops.max())
+        if world.topology == "emulated" and world.traffic.bytes.any() | (
+            contender.launches and world.maps_memory
+        ):
+            counts = [
+                counted.sum(1).max().item()
+                for counted in (world.traffic.bytes, world.traffic.messages)
+            ]
+            everywhere = world.meet("traffic", [*counts, world.traffic.hops.max().item()])
+            row |= dict(
+                zip(("wire_bytes", "messages", "hops"), np.max(everywhere, 0).tolist(), strict=True)
+            )
         if contender.peer:  # its settings share their outputs, and each must write them itself
             for tensor in (tensor for output in result for tensor in output):
                 tensor.fill_(math.nan)
@@ -102,27 +142,38 @@ def _right_settings(trial: Trial, contender: Contender, row: Row) -> list[Settin
     return right
 
 
-def _fastest(trial: Trial, settings: list[Setting], mode: str, streams: bool) -> Setting:
-    def probe(setting: Setting) -> float:
-        timed = Timed(trial.world, setting.run, mode, streams, _PROBE_CALLS)
+def _recover(world: World, error: Exception) -> str:
+    if world.processes.size > 1:  # the others may be dead, and then nothing more can be measured
+        raise error
+    world.reset()
+    return f"{type(error).__name__}: {error}"
+
+
+def _prepare(
+    trial: Trial, settings: list[Setting], method: Method, row: Row
+) -> tuple[Setting, Timed | None]:
+    """The fastest setting, ready to be timed."""
+    world, streams, setting = trial.world, row["streams"] == "per-rank", settings[0]
+
+    def probe(candidate: Setting) -> float:
+        timed = Timed(world, candidate.run, method.mode, streams, most_calls=_PROBE_CALLS)
         interleave([timed], _PROBE_SAMPLES)
         return timed.median
 
-    return settings[0] if len(settings) == 1 else min(settings, key=probe)
-
-
-def _prepare(trial: Trial, setting: Setting, mode: str, streams: bool, row: Row) -> Timed | None:
+    # torch.distributed cannot be captured where it waits for the device.
+    mode = row["mode"] = method.mode if world.maps_memory else "eager"
     try:
-        return Timed(trial.world, setting.run, mode, streams)
+        setting = min(settings, key=probe) if len(settings) > 1 and mode == method.mode else setting
+        row["configuration"] = {**setting.configuration, "settings_tried": len(settings)}
+        return setting, Timed(world, setting.run, mode, streams, method.calls, method.warmup)
     except (CollectiveTimeout, KernelFault) as error:
-        trial.world.reset()
-        row |= {"correct": False, "note": f"After repeated calls: {error}"}
+        row |= {"correct": False, "note": f"After repeated calls: {_recover(world, error)}"}
     except RuntimeError as error:
         if "captur" not in str(error).lower():
             raise
         torch.cuda.synchronize()
         row["note"] = 'It cannot be captured in a CUDA graph; time it with mode="eager".'
-    return None
+    return setting, None
 
 
 def _figures(trial: Trial, timed: Timed, mode: str) -> Row:

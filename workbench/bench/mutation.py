@@ -8,10 +8,11 @@ from workbench.bench.check import check
 from workbench.bench.progress import Progress, progress_bar
 from workbench.experiments import all_experiments
 from workbench.experiments.record import Experiment
+from workbench.runtime.errors import KernelFault
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.source import only_code
 
-_CALL = r"\((?:[^();]|\([^();]*\))*\);"
+_CALL = r"\((?:[^(){};]|\([^();]*\)|\{[^{}]*\})*\);"
 # What is removed, how it is found, and what is left in its place.
 _STEPS = (
     ("fence", r"\b(?:wb::)?fence\(\);", ";"),
@@ -20,9 +21,9 @@ _STEPS = (
     ("barrier", r"\b(?:__syncthreads|__syncwarp|(?:wb::)?cluster_sync)\(\);", ";"),
     ("PDL wait", r"\blaunch\.wait_for_predecessor\(\);", ";"),
     ("buffer rotation", r"(?<=comm\.)buffer(?=<)", "workspace"),
-    ("buffer rotation", r"\bepoch\(\) % 2", "0"),
+    ("buffer rotation", r"\b(?:epoch\(\)|step) % 2", "0"),
     ("clear", rf"\bdetail::clear_received{_CALL}", ";"),
-    ("signal or wait", rf"\bcomm\.(?:signal|wait)\w*{_CALL}", ";"),
+    ("signal or wait", rf"\bcomm\.(?:signal|wait|meet)\w*{_CALL}", ";"),
     ("greeting", rf"\bcomm\.(?:greet|leave){_CALL}|(?<=\) )wait_for_greeting{_CALL}", ";"),
 )
 
@@ -41,9 +42,13 @@ class Outcome:
     caught_by: str | None  # the first line of the finding
 
 
-def communication_kernels() -> dict[str, Experiment]:
-    """Every built-in kernel that an experiment launches, with the last that does."""
-    return {name: each for each in all_experiments().values() for name in each.kernels}
+def communication_kernels() -> dict[str, list[Experiment]]:
+    """Every built-in kernel that an experiment launches, with those that do."""
+    users: dict[str, list[Experiment]] = {}
+    for experiment in all_experiments().values():
+        for name in experiment.kernels:
+            users.setdefault(name, []).append(experiment)
+    return users
 
 
 def mutants_of(file: str, text: str) -> Iterator[Mutant]:
@@ -74,14 +79,21 @@ def run_mutants(
     ]
 
     def finding(name: str, kernel: Kernel) -> str | None:
-        verdict = check(kernel, experiments[name], ranks=ranks, schedules=schedules, progress=False)
-        first = str(verdict.races[0]) if verdict.races else verdict.problem
-        return None if verdict else f"{name}: {first.splitlines()[0]}"
+        for experiment in experiments[name]:
+            if not (
+                verdict := check(
+                    kernel, experiment, ranks=ranks, schedules=schedules, progress=False
+                )
+            ):
+                first = str(verdict.races[0]) if verdict.races else verdict.problem
+                return f"{name}: {first.splitlines()[0]}"
+        return None
 
     outcomes = []
     with progress_bar("mutants", len(kernels) + len(mutants), progress) as advance:
         for name, kernel in kernels.items():
-            check(kernel, experiments[name], ranks=ranks, progress=False).require()
+            if alarm := finding(name, kernel):
+                raise KernelFault(f"An original fails the check. {alarm}")
             advance()
         for mutant in mutants:
             findings = (

@@ -108,8 +108,7 @@ def _serve() -> None:
     contenders = [each for each in record.contenders if each.name in job["contenders"]]
     with World(devices=job["devices"], seed=job["seed"]) as world:
         for point in job["points"]:
-            trial = record.trial(world, point, job["seed"])
-            rows = measure(trial, contenders, Method(**job["method"]))
+            rows = measure(record, world, point, job["seed"], contenders, Method(**job["method"]))
             print(_PREFIX + json.dumps(rows), flush=True)
 
 

@@ -1,9 +1,8 @@
 """Runs an experiment over a grid of parameters."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import groupby, product
+from itertools import groupby
 from typing import Any
 
 import pandas as pd
@@ -15,13 +14,13 @@ from workbench.bench.progress import Progress, progress_bar
 from workbench.bench.results import describe_environment, to_table
 from workbench.bench.timer import MODES
 from workbench.experiments import find_experiment
-from workbench.experiments.record import Contender, Experiment, Point, from_user
+from workbench.experiments.contenders import from_user
+from workbench.experiments.record import Contender, Experiment, Point
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.world import World, resolve_backend
 
-MAX_POINTS = 10_000
 MAX_EMULATED_BYTES = 1 << 30  # of one message, over all ranks
 _MAX_RANK_STREAMS = 8
 
@@ -35,6 +34,9 @@ def sweep(
     mode: str = "graph",
     streams: str = "auto",
     samples: int = 21,
+    calls: int | None = None,
+    warmup: int = 0,
+    checks: int = 1,
     seed: int = 0,
     progress: Progress = True,
     **parameters: object,
@@ -44,7 +46,9 @@ def sweep(
     A dict of `contenders` adds yours to the built-in ones: kernels, or functions that are called
     like the operation. A list names exactly who runs; its items are built-in names, kernels or
     such dicts. `mode` is `graph`, `cold` (L2 flushed) or `eager`. `streams` is `one` or
-    `per-rank`; `auto` gives each rank a stream when a peer takes part.
+    `per-rank`; `auto` gives each rank a stream when a peer takes part. A sample is `calls` calls,
+    by default enough for 2 ms, after `warmup` more. `checks` is how many inputs each result is
+    checked on. `bytes=` may stand in for the shape, as the size that nccl-tests would print.
 
     The emulator checks results and counts traffic, and leaves the times empty.
     """
@@ -56,17 +60,28 @@ def sweep(
             raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
         parameters.setdefault("ranks", world.size)
     backend = resolve_backend(backend) if world is None else world.backend.name
+    if world is not None and world.processes.size > 1:
+        streams = "one"  # each process has one rank, and its own stream
     chosen, skipped = _choose(record, contenders, backend, streams)
     implied = record.defaults_for(contender.entry for contender in chosen)
     points = _grid(record, implied | parameters, world, backend)
     with_peers = any(contender.peer for contender in chosen)
     seed, samples = require_integer("seed", seed, 0), require_integer("samples", samples, 1, 10_000)
 
+    calls = None if calls is None else require_integer("calls", calls, 1, 100_000)
+    counts = (
+        calls,
+        require_integer("warmup", warmup, 0, 100_000),
+        require_integer("checks", checks, 1, 1000),
+    )
+    if world is not None and world.processes.rank:
+        progress = False
+
     rows: list[Row] = []
     with progress_bar(record.name, len(points), progress) as advance:
         for ranks, same_ranks in groupby(points, key=lambda point: point["ranks"]):
             per_rank = streams == "per-rank" or (with_peers and ranks <= _MAX_RANK_STREAMS)
-            method = Method(mode, per_rank, samples)
+            method = Method(mode, per_rank, samples, *counts)
             own = nullcontext(world) if world else World(ranks, backend=backend, seed=seed)
             with own as running:
                 for found in _measure_all(record, running, list(same_ranks), chosen, method, seed):
@@ -81,13 +96,9 @@ def sweep(
 def _grid(
     record: Experiment, parameters: Mapping[str, object], world: World | None, backend: str
 ) -> list[Point]:
-    values = record.points(parameters)
-    if world is not None and values["ranks"] != [world.size]:
+    points = record.grid(parameters)
+    if world is not None and any(point["ranks"] != world.size for point in points):
         raise InvalidArgument(f"ranks={parameters['ranks']!r}, but the world has {world.size}.")
-    if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
-        raise InvalidArgument(f"That is {count} points, and a sweep takes at most {MAX_POINTS}.")
-    values = {"ranks": values["ranks"]} | values
-    points: list[Point] = [dict(zip(values, at, strict=True)) for at in product(*values.values())]
     largest = max(record.message_bytes(point) * point["ranks"] for point in points)
     # Inputs, every contender's outputs and the oracle take about 16 times the messages.
     limit = MAX_EMULATED_BYTES if backend == "cpu" else torch.cuda.mem_get_info()[1] // 16
@@ -107,8 +118,9 @@ def _choose(
         contenders = [contenders]
     if not isinstance(contenders, Sequence | Mapping | None):
         raise InvalidArgument(f"contenders must be a dict or a list, not {contenders!r}.")
+    by_default = [name for name, contender in built_in.items() if contender.by_default]
     chosen: dict[str, Contender] = {}
-    for item in contenders if isinstance(contenders, Sequence) else [*built_in, contenders or {}]:
+    for item in contenders if isinstance(contenders, Sequence) else [*by_default, contenders or {}]:
         if isinstance(item, str):
             require_choice("a contender", item, list(built_in))
             chosen[item] = built_in[item]
@@ -122,7 +134,7 @@ def _choose(
     for name, contender in chosen.items():
         reason = "It needs a GPU." if contender.peer and backend == "cpu" else contender.missing()
         if contender.peer and streams == "one":
-            reason = reason or "It needs a stream for each rank."
+            reason = reason or "It needs a stream for each rank, in one process."
         if reason:
             skipped[name] = reason
     if len(skipped) == len(chosen):
@@ -147,4 +159,4 @@ def _measure_all(
     with peer_process.measuring(record, world, points, names, method, seed) as arriving:
         for point in points:
             rows = next(arriving) if away else []
-            yield rows + (measure(record.trial(world, point, seed), here, method) if here else [])
+            yield rows + (measure(record, world, point, seed, here, method) if here else [])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from workbench.collectives.all_reduce import all_reduce
 from workbench.runtime.world import World
 
 MODES = ("graph", "cold", "eager")
@@ -45,6 +46,8 @@ class Timed:
         run: Callable[[], Any],
         mode: str,
         rank_streams: bool,
+        calls: int | None = None,
+        warmup: int = 0,
         most_calls: int = 200,
     ) -> None:
         self._world, self._run, self._mode, self._rank_streams = world, run, mode, rank_streams
@@ -54,11 +57,11 @@ class Timed:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._launch_seconds = 1e-3
         with torch.cuda.device(world.devices[0]):
-            self._calls = 1
+            self._calls = 1 + warmup
             self._make_calls()  # compiles, loads and sizes the workspace
             world.synchronize()
-            self._prepare(1 if mode == "cold" else 4)
-            if mode != "cold":
+            self._prepare(1 if mode == "cold" else calls or 4)
+            if mode != "cold" and calls is None:
                 self._prepare(int(min(max(_SAMPLE_US / self._time()[0], 4), most_calls)))
 
     def sample(self) -> None:
@@ -98,6 +101,9 @@ class Timed:
             torch.cuda._sleep(int((2 * self._launch_seconds + 1e-4) * _CYCLES_PER_SECOND))
         if self._mode == "cold":
             self._flush_l2()
+        world = self._world
+        if world.processes.size > 1:  # all start together, as far as the GPUs can tell
+            all_reduce(world, torch.zeros(1, device=world.devices[0]))
         start.record()
         began = time.perf_counter()
         if self._graph is not None:
@@ -106,8 +112,9 @@ class Timed:
             self._make_calls()
         self._launch_seconds = time.perf_counter() - began
         end.record()
-        self._world.synchronize()
-        return start.elapsed_time(end) * 1e3 / self._calls, self._launch_seconds * 1e6 / self._calls
+        world.synchronize()
+        slowest = max(world.meet("a sample", start.elapsed_time(end)))
+        return slowest * 1e3 / self._calls, self._launch_seconds * 1e6 / self._calls
 
     def _flush_l2(self) -> None:
         with _all_devices(self._world):

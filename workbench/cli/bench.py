@@ -1,47 +1,159 @@
 """`workbench bench`."""
 
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import torch
 import typer
 
 from workbench.cli import arguments
 from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.tensors import require_integer
+from workbench.runtime.world import World
+
+_MAX_SIZES = 1000
+
+
+def _flag(short: str, long: str, text: str) -> Any:
+    return typer.Option(short, long, help=f"As in nccl-tests: {text}.", show_default=False)
 
 
 def bench(
     context: typer.Context,
     out: Annotated[Path | None, typer.Option(help="Store the results, as .json or .csv.")] = None,
+    least: Annotated[str | None, _flag("-b", "--minbytes", "the smallest size (32M)")] = None,
+    most: Annotated[str | None, _flag("-e", "--maxbytes", "the largest size (32M)")] = None,
+    factor: Annotated[int | None, _flag("-f", "--stepfactor", "multiply sizes by this")] = None,
+    step: Annotated[str | None, _flag("-i", "--stepbytes", "or add this (1M)")] = None,
+    gpus: Annotated[int | None, _flag("-g", "--ngpus", "ranks in this process (1)")] = None,
+    iters: Annotated[int | None, _flag("-n", "--iters", "calls in a sample (20)")] = None,
+    warmup: Annotated[int | None, _flag("-w", "--warmup_iters", "calls beforehand (5)")] = None,
+    dtype: Annotated[str | None, _flag("-d", "--datatype", "the element type (float)")] = None,
+    op: Annotated[str | None, _flag("-o", "--op", "the reduction (sum)")] = None,
+    root: Annotated[int | None, _flag("-r", "--root", "a broadcast's root (0)")] = None,
+    checks: Annotated[int | None, _flag("-c", "--check", "checked calls, at least 1")] = None,
+    graphs: Annotated[int | None, _flag("-G", "--cudagraph", "graph launches (0)")] = None,
 ) -> None:
-    """Check and time an experiment's contenders.
+    """Check and time an experiment's contenders, in one process or under torchrun.
 
     workbench bench EXPERIMENT [--KEY VALUE] ... takes whatever wb.sweep does, with commas for
-    lists: --ranks 2,4,8 --tokens 1,16 --contenders workbench,torch --mode cold --backend cpu.
+    lists: --ranks 2,4,8 --tokens 1,16 --contenders workbench,torch --mode cold --devices 0,1.
+
+    With nccl-tests' flags, as in workbench bench all_reduce -b 8 -e 128M -f 2 -g 8, it prints
+    nccl-tests' table. -g takes a GPU for each rank if there are enough.
     """
+    from workbench.bench import nccl_table
     from workbench.bench.results import save_results
     from workbench.bench.sweep import sweep
     from workbench.experiments import all_experiments, find_experiment
 
-    names, parameters = arguments.split(context.args)
+    names, given = arguments.split(context.args)
     if len(names) != 1:
         raise InvalidArgument(f"Name one experiment: {', '.join(all_experiments())}.")
     if out is not None and out.suffix.lower() not in (".json", ".csv"):
         raise InvalidArgument(f"{out} must end in .json or .csv.")
     record = find_experiment(names[0])
-    table = sweep(record, **parameters)
-    if out is not None:
-        save_results(table, out)
-    for place in table[["device", "topology"]].drop_duplicates().itertuples():
+    known = [parameter.name for parameter in record.parameters]
+    # nccl-tests ignores a reduction or a root that its operation does not have.
+    chosen = {"dtype": dtype, "op": op and op.split(","), "root": root}
+    given |= {name: value for name, value in chosen.items() if value is not None and name in known}
+    as_nccl = any(
+        flag is not None
+        for flag in (least, most, factor, step, gpus, iters, warmup, checks, graphs)
+    )
+    if as_nccl:
+        sizes = _sizes(least or most or "32M", most or least or "32M", factor, step or "1M")
+        if isinstance(extra := given.pop("contenders", []), str):
+            extra = [extra]
+        in_place = [each.name for each in record.contenders if each.name == nccl_table.IN_PLACE]
+        given = {
+            "bytes": sizes,
+            "dtype": "float32",
+            "contenders": extra or ["workbench", *in_place],
+            "mode": "graph" if require_integer("-G", graphs or 0, 0) else "eager",
+            "samples": graphs or 5,
+            "calls": 20 if iters is None else iters,
+            "warmup": 5 if warmup is None else warmup,
+            "checks": checks or 1,
+        } | given
+        if gpus is None and "ranks" not in given and "devices" not in given:
+            gpus = 1
+
+    with _world(given, gpus) as world:
+        table = sweep(record, world=world, **given)
+        if out is not None and (world is None or world.processes.rank == 0):
+            save_results(table, out)
+        text = nccl_table.render(record, table, world, given) if as_nccl else _plain(record, table)
+        if world is None or world.processes.rank == 0:
+            print(text)
+    raise typer.Exit(0 if table.correct.all() else 1)
+
+
+def _parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([KMG]?)(?:I?B)?", text.strip().upper())
+    if not found:
+        raise InvalidArgument(f"{text!r} is not a size such as 8, 4K, 128M or 1G.")
+    return int(float(found[1]) * 1024 ** " KMG".index(found[2] or " "))
+
+
+def _sizes(least: str, most: str, factor: int | None, step: str) -> list[int]:
+    size, last, sizes = _parse_size(least), _parse_size(most), list[int]()
+    multiplies = factor is not None and require_integer("-f", factor, 1) > 1
+    if size > last:
+        raise InvalidArgument(f"-b {least} is more than -e {most}.")
+    while size <= last:
+        sizes.append(size)
+        size = max(size * (factor or 1), 1) if multiplies else size + _parse_size(step)
+        if len(sizes) > _MAX_SIZES:
+            raise InvalidArgument(f"That is more than {_MAX_SIZES} sizes; raise -i, or use -f 2.")
+    return sizes
+
+
+@contextmanager
+def _world(given: dict[str, Any], gpus: int | None) -> Iterator[World | None]:
+    """The world that the flags or torchrun describe; None leaves that to the sweep."""
+    backend, devices = given.get("backend", "auto"), given.pop("devices", None)
+    if "WORLD_SIZE" in os.environ:
+        if (gpus or 1) != 1 or devices is not None:
+            raise InvalidArgument(
+                "Under torchrun each process has one rank; leave out -g and --devices."
+            )
+        with World.from_process_group(backend=backend) as world:
+            yield world
+            with world.processes.starting():
+                world.meet("the end")  # rank 0 may hold the store
+        torch.distributed.destroy_process_group()
+    elif gpus is None and devices is None:
+        yield None
+    else:
+        if devices is None and backend != "cpu" and 1 < (gpus or 0) <= torch.cuda.device_count():
+            devices = list(range(gpus or 0))
+        listed = [devices] if isinstance(devices, int | str) else devices
+        with World(gpus, backend=backend, devices=listed) as world:
+            yield world
+
+
+def _plain(record: Any, table: Any) -> str:
+    lines = []
+    for place in (
+        table.reindex(columns=["device", "topology", "transport"]).drop_duplicates().itertuples()
+    ):
         untimed = "; the emulator checks and counts, and times nothing" * (
             place.topology == "emulated"
         )
-        print(f"# {record.name} on {place.device} ({place.topology}){untimed}")
+        lines.append(
+            f"# {record.name} on {place.device} ({place.topology}, {place.transport}){untimed}"
+        )
     figures = ["latency_us", "algbw", "busbw", "latency_floor_us", "copy_floor_us", "host_us"]
     wanted = [*(each.name for each in record.parameters), "contender", "correct", *figures]
     shown = table.reindex(columns=[*wanted, "wire_bytes", "hops"]).dropna(axis=1, how="all")
-    print(shown.round(2).to_string(index=False, na_rep="-", float_format="{:.10g}".format))
-    for row in table[~table.correct].itertuples():
-        print(f"# {row.contender} is wrong: {row.note}")
-    for name, reason in table.attrs["skipped"].items():
-        print(f"# {name} was left out: {reason}")
-    raise typer.Exit(0 if table.correct.all() else 1)
+    lines.append(shown.round(2).to_string(index=False, na_rep="-", float_format="{:.10g}".format))
+    lines += [
+        f"# {row.contender} is wrong: {row.note}" for row in table[~table.correct].itertuples()
+    ]
+    lines += [f"# {name} was left out: {why}" for name, why in table.attrs["skipped"].items()]
+    return "\n".join(lines)

@@ -1,16 +1,18 @@
 """All-reduce, alone and fused with a residual add and an RMS norm."""
 
 import math
+from functools import partial
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from workbench.collectives import distributed, reduction_plan, sum_config
 from workbench.collectives.sum_config import PACK_BYTES
 from workbench.collectives.sum_plan import Problem, plan_pieces
-from workbench.runtime import tensors
-from workbench.runtime.errors import InvalidArgument
+from workbench.runtime import overlap, tensors
+from workbench.runtime.errors import InvalidArgument, NotForThisKernel
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.tensors import Tensors
@@ -31,20 +33,44 @@ def all_reduce(
     op: str = "sum",
     algorithm: str = "auto",
     out: Tensors | None = None,
+    async_op: bool = False,
     kernel: Kernel | None = None,
-) -> Tensors:
-    """The sum of every rank's `x`: added in float32 in rank order, and rounded once.
+) -> Any:
+    """Every rank's `x`, combined in rank order; 16-bit floats in float32, and rounded once.
 
-    `out` may be `x`. `kernel` is an edited copy of a built-in kernel, to run in its place.
+    `op` is sum, prod, max, min or avg. `oneshot` and `twoshot` take sums of 16- and 32-bit floats,
+    and `staged` anything. `out` may be `x`. With `async_op` the result is a handle to `wait()` on.
+    `kernel` is an edited copy of a built-in kernel, to run in its place.
     """
     inputs = tensors.uniform(require_group(group), "x", x)
-    tensors.require_choice("op", op, ("sum",))
-    tensors.require_choice("x's dtype", inputs[0].dtype, FLOATS)
-    outputs = tensors.output(group, "out", out, inputs[0].shape, inputs[0].dtype)
+    dtype = inputs[0].dtype
+    tensors.require_choice("op", op, reduction_plan.OPS)
+    tensors.require_choice("x's dtype", dtype, reduction_plan.DTYPES)
+    is_float_sum = op == "sum" and dtype in FLOATS
+    tensors.require_choice(
+        "algorithm", algorithm, (*(ALGORITHMS if is_float_sum else ["auto"]), "staged")
+    )
+    outputs = tensors.output(group, "out", out, inputs[0].shape, dtype)
     if out is not None:
         tensors.require_apart({"out": outputs}, {"x": inputs}, in_place=("x",))
-    _launch_sum(group, "all_reduce", algorithm, kernel, inputs, outputs)
-    return tensors.like_input(outputs, x)
+    if kernel is not None:
+        general = isinstance(kernel, Kernel) and kernel.original in reduction_plan.KERNELS
+    else:
+        large = inputs[0].nbytes >= sum_config.least_staged_bytes(group.size)
+        general = algorithm == "staged" or (algorithm == "auto" and large)
+
+    if kernel is not None and not general and not is_float_sum:
+        raise NotForThisKernel("One-shot and two-shot take only sums of 16- and 32-bit floats.")
+    if not group.world.maps_memory:
+        launch = partial(distributed.all_reduce, group, op, inputs[0], outputs[0])
+    elif general or not is_float_sum:
+        name = "reduce_staged" if algorithm == "staged" else None
+        launch = partial(
+            reduction_plan.reduce, group, "all_reduce", op, inputs, outputs, kernel, name
+        )
+    else:
+        launch = partial(_launch_sum, group, "all_reduce", algorithm, kernel, inputs, outputs)
+    return overlap.run(group, async_op, launch, tensors.like_input(outputs, x), inputs, outputs)
 
 
 def all_reduce_rmsnorm(
@@ -58,12 +84,13 @@ def all_reduce_rmsnorm(
     algorithm: str = "auto",
     out: Tensors | None = None,
     residual_out: Tensors | None = None,
+    async_op: bool = False,
     kernel: Kernel | None = None,
-) -> Normed:
+) -> Any:
     """All-reduce `x`, add `residual`, and apply an RMS norm with gain `weight + weight_bias`.
 
     `x` and `residual` are [tokens, hidden]; `weight` is [hidden], in x's dtype or float32.
-    `out` and `residual_out` may each be `x` or `residual`.
+    `out` and `residual_out` may each be `x` or `residual`. The result is (normed, new_residual).
     """
     inputs = tensors.uniform(require_group(group), "x", x)
     shape, dtype = inputs[0].shape, inputs[0].dtype
@@ -90,8 +117,26 @@ def all_reduce_rmsnorm(
             in_place=("x", "residual"),
         )
     norm = _Norm(residuals, weights, summed, float(eps), float(weight_bias))
-    _launch_sum(group, "all_reduce_rmsnorm", algorithm, kernel, inputs, normed, norm)
-    return Normed(tensors.like_input(normed, x), tensors.like_input(summed, x))
+    tensors.require_choice("algorithm", algorithm, ALGORITHMS)
+    if group.world.maps_memory:
+        launch = partial(
+            _launch_sum, group, "all_reduce_rmsnorm", algorithm, kernel, inputs, normed, norm
+        )
+    else:
+        added = residuals[0] if residuals else None
+        launch = partial(
+            distributed.all_reduce_rmsnorm,
+            group,
+            inputs[0],
+            weights[0],
+            added,
+            eps,
+            weight_bias,
+            normed[0],
+            summed[0],
+        )
+    result = Normed(tensors.like_input(normed, x), tensors.like_input(summed, x))
+    return overlap.run(group, async_op, launch, result, inputs, weights, residuals, normed, summed)
 
 
 class _Norm(NamedTuple):
@@ -114,7 +159,6 @@ def _launch_sum(
     out: list[Tensor],
     norm: _Norm = _NO_NORM,
 ) -> None:
-    tensors.require_choice("algorithm", algorithm, ALGORITHMS)
     if kernel is not None:
         algorithm = require_edit_of(kernel, ALGORITHMS[1:] if algorithm == "auto" else [algorithm])
     first = x[0]

@@ -1,16 +1,22 @@
-"""What each collective means, in plain torch. These are oracles, never a backend."""
+"""What each collective means, in plain torch."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+_COMBINE = {"prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
-def all_reduce(x: Sequence[Tensor]) -> Tensor:
-    """The inputs added in float32 in rank order, and rounded once."""
-    total = x[0].float()
+
+def all_reduce(x: Sequence[Tensor], op: str = "sum") -> Tensor:
+    """The inputs combined in rank order, 16-bit floats in float32, and rounded once."""
+    wide = torch.float32 if x[0].element_size() == 2 else x[0].dtype
+    total = x[0].to(wide)
     for term in x[1:]:
-        total = total + term.to(total.device).float()
+        total = _COMBINE.get(op, torch.add)(total, term.to(total.device, wide))
+    if op == "avg":  # by a tensor, since torch multiplies by a number's reciprocal on a GPU
+        rounding = None if wide.is_floating_point else "trunc"
+        total = total.div(torch.full_like(total, len(x)), rounding_mode=rounding)
     return total.to(x[0].dtype)
 
 

@@ -80,6 +80,8 @@ def _plan_piece(
     fused = problem.hidden is not None
     kernel = problem.kernel or Kernel.builtin(algorithm)
     budget = group.budget()
+    # The multicast address reaches the whole world.
+    multicast = bool(group.header.multicast) and group.size == group.world.size
     while True:
         if problem.hidden is None:
             packs = ceil_div(elements, per_pack)
@@ -96,28 +98,37 @@ def _plan_piece(
         clusters = max(min(rows, chosen.clusters), 1)
         walk = ONE_TILE if rows <= clusters else ONE_TILE_A_ROW
         walk = WIDE_ROWS if row_packs > chosen.tile_packs else walk
-        variant = kernel.variant(
-            group,
-            chosen.threads,
-            chosen.cluster,
-            {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": chosen.packs},
-            {"walk": walk, "aligned": problem.aligned, "fused": fused},
+        # Other processes may have other alignments. All compile both, and agree on the grid.
+        variants = {
+            aligned: kernel.variant(
+                group,
+                chosen.threads,
+                chosen.cluster,
+                {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": chosen.packs},
+                {"walk": walk, "aligned": aligned, "fused": fused, "multicast": multicast},
+            )
+            for aligned in ((True, False) if group.world.processes.size > 1 else [problem.aligned])
+        }
+        blocks, resident = (
+            clusters * chosen.cluster,
+            min(map(group.resident_blocks, variants.values())),
         )
-        blocks = clusters * chosen.cluster
         # Clusters cannot span the GPU's partitions, so fewer may fit than the budget suggests.
-        if config or budget.multiprocessors == 1 or blocks <= group.resident_blocks(variant):
+        if config or budget.multiprocessors == 1 or blocks <= resident:
             break
         budget = replace(budget, multiprocessors=budget.multiprocessors - 1)
 
     size = f"{problem.elements} elements" + (f" in rows of {hidden}" if fused else "")
     plan = kernel.plan(
         group,
-        variant,
+        variants[problem.aligned],
         blocks,
         workspace_bytes=sum_config.workspace_bytes(algorithm, group.size, max(packs, 1)),
         workspace_name="sentinel",
         operation=problem.operation,
-        details=f"{size}, {dtype_name(problem.dtype)}, {algorithm}",
+        details=f"{size}, {dtype_name(problem.dtype)}, {algorithm}{', multicast' * multicast}",
     )
     areas = (sum_config.term_packs(group.size, packs),) if algorithm == "twoshot" else ()
-    return Piece(plan, chosen, start, elements, hidden, (walk, problem.aligned, fused, *areas))
+    return Piece(
+        plan, chosen, start, elements, hidden, (walk, problem.aligned, fused, multicast, *areas)
+    )

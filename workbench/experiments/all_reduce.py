@@ -5,20 +5,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workbench.collectives import reference
+from workbench.collectives import reduction_plan, reference
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
-from workbench.experiments import flashinfer
+from workbench.experiments import flashinfer, nccl
+from workbench.experiments.contenders import ours, ours_in_place, plain_torch
 from workbench.experiments.record import (
-    DTYPE,
+    FLOAT,
     HIDDEN,
+    NUMBER,
+    OP,
     RANKS,
     TOKENS,
     Expected,
     Experiment,
     PerRank,
     Point,
-    from_function,
-    ours,
     tensor_bytes,
 )
 from workbench.runtime.world import World
@@ -39,7 +40,7 @@ def _fused_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
 
 
 def _oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
-    total = reference.all_reduce(inputs["x"])
+    total = reference.all_reduce(inputs["x"], point["op"])
     return {"out": Expected([total] * point["ranks"], total.dtype)}
 
 
@@ -53,15 +54,25 @@ def _fused_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
     }
 
 
-def _torch_sum(world: World, x: list[Tensor]) -> list[Tensor]:
-    total = torch.stack([each.to(x[0].device) for each in x]).sum(0)
+def stacked_reduction(x: list[Tensor], op: str = "sum") -> Tensor:
+    """As one would write it in torch, with all ranks' tensors at hand."""
+    stacked = torch.stack([each.to(x[0].device) for each in x])
+    if op == "avg":
+        return (stacked.sum(0) / len(x)).to(stacked.dtype)
+    combine = {"sum": stacked.sum, "prod": stacked.prod, "max": stacked.amax, "min": stacked.amin}
+    total: Tensor = combine[op](0)  # type: ignore[operator]
+    return total.to(stacked.dtype)
+
+
+def _torch_plain(world: World, x: list[Tensor], op: str = "sum") -> list[Tensor]:
+    total = stacked_reduction(x, op)
     return [total.to(device, copy=True) for device in world.devices]
 
 
 def _torch_fused(
     world: World, x: list[Tensor], weight: list[Tensor], residual: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    total = torch.stack([each.to(x[0].device) for each in x]).sum(0)
+    total = stacked_reduction(x)
     sums = [total.to(own.device) + own for own in residual]
     return [torch.rms_norm(z, w.shape, w, 1e-6) for z, w in zip(sums, weight, strict=True)], sums
 
@@ -78,10 +89,14 @@ def _floor_bytes(point: Point, tensors_a_rank: int) -> float:
     return float(tensor_bytes(point) * (ranks * tensors_a_rank + 2 * staged))
 
 
+def _is_float_sum(point: Point) -> bool:
+    return point.get("op", "sum") == "sum" and point["dtype"] in FLOAT.choices
+
+
 _OURS = (
     ours("workbench"),
-    ours("workbench/oneshot", algorithm="oneshot"),
-    ours("workbench/twoshot", algorithm="twoshot"),
+    ours("workbench/oneshot", algorithm="oneshot", applies=_is_float_sum),
+    ours("workbench/twoshot", algorithm="twoshot", applies=_is_float_sum),
 )
 # Large, small, empty and large again; one and several tiles; an odd row.
 _CHECK_POINTS = tuple(
@@ -92,29 +107,43 @@ _CHECK_POINTS = tuple(
 EXPERIMENTS = (
     Experiment(
         name="all_reduce",
-        summary="Every rank gets the sum of all ranks' tensors.",
-        parameters=(RANKS, TOKENS, HIDDEN, DTYPE),
+        summary="Every rank gets the sum, or another reduction, of all ranks' tensors.",
+        parameters=(RANKS, TOKENS, HIDDEN, NUMBER, OP),
         make_inputs=_inputs,
         oracle=_oracle,
         message_bytes=tensor_bytes,
         bus_factor=_bus_factor,
         floor_bytes=lambda point: _floor_bytes(point, 2),
         operation=all_reduce,
-        contenders=(*_OURS, *flashinfer.ALL_REDUCE, from_function("torch", _torch_sum)),
-        kernels=("oneshot", "twoshot"),
-        check_points=_CHECK_POINTS,
+        contenders=(
+            *_OURS,
+            ours("workbench/staged", algorithm="staged"),
+            ours("workbench/registered", registered=True),
+            ours_in_place(),
+            *flashinfer.ALL_REDUCE,
+            nccl.NCCL,
+            nccl.SYMMETRIC_MEMORY,
+            plain_torch(_torch_plain),
+        ),
+        kernels=("oneshot", "twoshot", *reduction_plan.KERNELS),
+        options=lambda point, local_ranks: OP.unless_default(point),
+        check_points=(
+            *_CHECK_POINTS,
+            {"tokens": 1, "hidden": 33, "op": "max"},
+            {"tokens": 25, "hidden": 4096, "op": "avg"},
+        ),
     ),
     Experiment(
         name="all_reduce_rmsnorm",
         summary="The all-reduce, a residual add and an RMS norm, in one kernel.",
-        parameters=(RANKS, TOKENS, HIDDEN, DTYPE),
+        parameters=(RANKS, TOKENS, HIDDEN, FLOAT),
         make_inputs=_fused_inputs,
         oracle=_fused_oracle,
         message_bytes=tensor_bytes,
         bus_factor=_bus_factor,
         floor_bytes=lambda point: _floor_bytes(point, 4),
         operation=all_reduce_rmsnorm,
-        contenders=(*_OURS, *flashinfer.ALL_REDUCE, from_function("torch", _torch_fused)),
+        contenders=(*_OURS, *flashinfer.ALL_REDUCE, plain_torch(_torch_fused)),
         positional=("x", "weight"),
         kernels=("oneshot", "twoshot"),
         check_points=_CHECK_POINTS,

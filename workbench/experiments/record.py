@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.collectives.reduction_plan import OPS
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.source import C_TYPES
@@ -48,6 +50,10 @@ class Parameter:
         require_choice(self.name, value, self.choices)
         return str(value)
 
+    def unless_default(self, point: Point) -> dict[str, Any]:
+        """As a keyword argument. A user's function need not take what it is never given."""
+        return {} if point[self.name] == self.default else {self.name: point[self.name]}
+
     def parse_all(self, values: object) -> list[int | str]:
         """One value or several, without repeats."""
         several = isinstance(values, Iterable) and not isinstance(values, str)
@@ -60,7 +66,12 @@ class Parameter:
 RANKS = Parameter("ranks", 4, (1, 2, 3, 4, 6, 8, 16), least=1, most=MAX_RANKS)
 TOKENS = Parameter("tokens", 16, tuple(2**power for power in range(12)))
 HIDDEN = Parameter("hidden", 7168, (64, 1024, 2880, 4096, 7168, 8192, 16384), least=1)
-DTYPE = Parameter("dtype", "bfloat16", ("bfloat16", "float16", "float32"))
+FLOAT = Parameter("dtype", "bfloat16", ("bfloat16", "float16", "float32"))
+NUMBER = Parameter(
+    "dtype", "bfloat16", ("bfloat16", "float16", "float32", "float64", "int32", "int64")
+)
+OP = Parameter("op", "sum", OPS)
+MAX_POINTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -83,22 +94,30 @@ class Trial:
     inputs: PerRank
     expected: Mapping[str, Expected]
 
-    def fresh_outputs(self) -> PerRank:
+    def fresh_outputs(self, registered: bool = False) -> PerRank:
         """Outputs that are wrong everywhere until they are written."""
         fresh = {}
         for name, expected in self.expected.items():
-            like = [torch.empty_like(each, dtype=expected.dtype) for each in expected.values]
+            if registered:
+                like = self.world.empty(expected.values[0].shape, expected.dtype)
+            else:
+                like = [torch.empty_like(each, dtype=expected.dtype) for each in expected.values]
             for tensor in like:
                 tensor.view(-1).view(torch.uint8).fill_(0xFF)
             fresh[name] = like
         return fresh
+
+    def with_own_inputs(self) -> Trial:
+        """For a contender that may overwrite them."""
+        return replace(self, inputs={k: [x.clone() for x in v] for k, v in self.inputs.items()})
 
     def call(self, function: Callable[..., Any], **more: Any) -> Any:
         """Call `function` as the operation itself is called."""
         experiment = self.experiment
         positional = [self.inputs[name] for name in experiment.positional]
         named = {name: x for name, x in self.inputs.items() if name not in experiment.positional}
-        return function(self.world, *positional, **named, **experiment.options(self.point), **more)
+        options = experiment.options(self.point, self.world.local_ranks)
+        return function(self.world, *positional, **named, **options, **more)
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,8 @@ class Setting:
 
     run: Callable[[], Any]
     configuration: Mapping[str, Any] = field(default_factory=dict)
+    outputs: PerRank = field(default_factory=dict)  # those that are known beforehand
+    own_inputs: PerRank = field(default_factory=dict)  # copies, which it may overwrite
 
 
 class Unavailable(Exception):
@@ -129,6 +150,7 @@ class Contender:
     peer: bool = False
     missing: Callable[[], str | None] = lambda: None  # what to install, if anything
     entry: object = None  # what a user gave
+    by_default: bool = True
 
 
 @dataclass(frozen=True)
@@ -153,7 +175,9 @@ class Experiment:
     kernels: tuple[str, ...] = ()  # the built-in ones that `operation` takes edits of, as kernel=
     size: str = "tokens"  # the parameter that a panel sweeps
     positional: tuple[str, ...] = ("x",)
-    options: Callable[[Point], Mapping[str, Any]] = lambda point: {}
+    in_place: bool = False  # whether the operation overwrites `x` and takes no `out`
+    # Its keyword arguments at a point, given the local ranks.
+    options: Callable[[Point, Sequence[int]], Mapping[str, Any]] = lambda point, ranks: {}
     check_points: tuple[Point, ...] = ({},)  # a check makes these calls, one after the other
 
     def points(self, values: Mapping[str, object]) -> dict[str, list[int | str]]:
@@ -164,6 +188,28 @@ class Experiment:
                 f"{self.name} has no parameter {min(unknown)!r}; it has {', '.join(names)}."
             )
         return {p.name: p.parse_all(values.get(p.name, p.default)) for p in self.parameters}
+
+    def grid(self, given: Mapping[str, object]) -> list[Point]:
+        """Every combination, by rank count. `bytes` stands for the shape of a message that size."""
+        values = self.points({name: value for name, value in given.items() if name != "bytes"})
+        if "bytes" in given:
+            if self.size in given:
+                raise InvalidArgument(f"Give bytes or {self.size}, not both.")
+            values["bytes"] = Parameter("bytes", 0, ()).parse_all(given["bytes"])
+        if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
+            raise InvalidArgument(
+                f"That is {count} points, and a sweep takes at most {MAX_POINTS}."
+            )
+        values = {"ranks": values["ranks"]} | values
+        points = [dict(zip(values, at, strict=True)) for at in product(*values.values())]
+        return [self._sized(point, "hidden" in given) for point in points]
+
+    def _sized(self, point: dict[str, Any], keep_hidden: bool) -> Point:
+        if (nbytes := point.pop("bytes", None)) is None:
+            return point
+        unit = {**point, self.size: 1, **({} if keep_hidden else {"hidden": 1})}
+        count = nbytes // self.message_bytes(unit)  # rounded down, as in nccl-tests
+        return unit | {self.size if keep_hidden or count == 0 else "hidden": count}
 
     def defaults_for(self, entries: Iterable[object]) -> dict[str, str]:
         """The dtype that a kernel among `entries` names for its input, if any does."""
@@ -180,7 +226,7 @@ class Experiment:
 
         def draw(*shape: int) -> Tensor:
             values = torch.randn(shape, generator=generator, device=device)
-            return (values if dtype.is_floating_point else values * 50).to(dtype)
+            return values.to(dtype) if dtype.is_floating_point else (values * 50).long().to(dtype)
 
         def local(tensors: list[Tensor]) -> list[Tensor]:
             return [tensors[r].to(d) for r, d in zip(world.local_ranks, world.devices, strict=True)]
@@ -191,52 +237,6 @@ class Experiment:
             for name, each in self.oracle(inputs, point).items()
         }
         return Trial(self, world, point, {name: local(x) for name, x in inputs.items()}, expected)
-
-
-def ours(name: str, **options: Any) -> Contender:
-    """The experiment's own operation, with these options."""
-
-    def settings(trial: Trial) -> list[Setting]:
-        assert trial.experiment.operation is not None
-        run = partial(trial.call, trial.experiment.operation, **trial.fresh_outputs(), **options)
-        return [Setting(run)]
-
-    return Contender(name, settings, tolerance=None, launches=True)
-
-
-def from_function(name: str, function: Callable[..., Any]) -> Contender:
-    return Contender(name, lambda trial: [Setting(partial(trial.call, function))])
-
-
-def from_user(name: str, entry: object) -> Contender:
-    """A function that is called like the operation, or a kernel."""
-    if not callable(entry):
-        raise InvalidArgument(f"Contender {name!r} must be a function or a Kernel, not {entry!r}.")
-    if not isinstance(entry, Kernel):
-        return from_function(name, entry)
-    edited = ours(name, kernel=entry).settings
-    settings = edited if entry.original else partial(_bind_by_name, entry)
-    return Contender(name, settings, launches=True, entry=entry)
-
-
-def _bind_by_name(kernel: Kernel, trial: Trial) -> list[Setting]:
-    outputs = trial.fresh_outputs()
-    numbers = {name: value for name, value in trial.point.items() if isinstance(value, int)}
-    count = trial.inputs[trial.experiment.positional[0]][0].numel()
-    offered = {**trial.inputs, **outputs, "count": count, **numbers}
-    for parameter in kernel.parsed.parameters:
-        if parameter.name not in offered:
-            raise InvalidArgument(
-                f"{trial.experiment.name} has nothing for the parameter `{parameter.name}` of "
-                f"{kernel.name}. It passes these by name: {', '.join(offered)}."
-            )
-    arguments = [offered[parameter.name] for parameter in kernel.parsed.parameters]
-
-    def run() -> tuple[list[Tensor], ...]:
-        kernel(trial.world, *arguments)
-        return tuple(outputs.values())
-
-    return [Setting(run)]
 
 
 def tensor_bytes(point: Point) -> int:

@@ -37,6 +37,17 @@ class Variant:
     threads: int
     cluster: int
     shared_bytes: int
+    list_words: int = 0  # room for the items of its wb::List parameters
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The same in every process."""
+        shape = self.ranks, self.threads, self.cluster, self.shared_bytes, self.list_words
+        return self.source.digest, self.defines, self.constants, shape
+
+    @property
+    def argument_words(self) -> int:
+        return max(len(self.source.parameters) + self.list_words, 1)
 
 
 @dataclass(eq=False)
@@ -46,6 +57,7 @@ class Window:
     nbytes: int
     bases: Sequence[int]  # by rank in the world
     local: Sequence[torch.Tensor]  # the local ranks' bytes
+    multicast: int = 0  # an address whose stores reach every rank
     keep_alive: list[object] = field(default_factory=list)
 
 
@@ -58,6 +70,10 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Window: ...
+
+    @abstractmethod
+    def can_map(self) -> bool:
+        """Whether all processes can map each other's memory. They all ask together."""
 
     @abstractmethod
     def host_memory(self, nbytes: int) -> torch.Tensor:

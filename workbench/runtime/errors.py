@@ -9,6 +9,10 @@ class InvalidArgument(WorkbenchError, ValueError):
     """A call was given something that it cannot use, or ranks made different calls."""
 
 
+class NotForThisKernel(InvalidArgument):
+    """A call was told to use a kernel that covers only other sizes or buffers."""
+
+
 class ResourceExhausted(WorkbenchError):
     """A call needs more memory or resident blocks than there are."""
 

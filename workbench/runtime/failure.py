@@ -52,7 +52,7 @@ class Failures:
                 "Call world.reset() to go on."
             )
         if reason == _MISMATCH:
-            other = " with ".join(self._calls.get(theirs, ["a different one"]))
+            other = " with ".join(self._calls.get(theirs, ["another call, size or split"]))
             return InvalidArgument(
                 f"{operation}: ranks {rank} and {peer} disagree on the call. Rank {rank} made "
                 f"{operation} with {details}; rank {peer} made {other}.\n{ADVICE}"

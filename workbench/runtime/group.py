@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from workbench.runtime.backend import Budget, Variant, Window
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.files import digest
+from workbench.runtime.registered import register
 from workbench.runtime.tensors import require_integer
 
 if TYPE_CHECKING:
     from workbench.runtime.world import World
 
 HEADER_BYTES = 8 * (176 + 32768)  # kernels/device/call.cuh
-# The built-in kernels have two workspaces, and a rank's staging memory is at most 256 MiB.
+_PEER_FAILED_BYTE = 8 * 32
+# The built-in kernels have two workspaces: one that is all zero between calls, for data that is its
+# own flag, and a small one for messages that go in steps. Together they stay under 256 MiB.
 MAX_WORKSPACE_BYTES = 128 << 20
-BUILT_IN_WORKSPACES = ("sentinel",)
+MAX_STAGING_BYTES = 64 << 20
 _MAX_PLANS = 4096
 
 Planned = TypeVar("Planned")
@@ -41,7 +47,13 @@ class Group:
         self._workspaces: dict[str, Window] = {}
         self._captured: set[Window] = set()
         self._plans: dict[Hashable, Any] = {}
-        self._header: Window | None = self._allocate(HEADER_BYTES)
+        self._resident: dict[Hashable, int] = {}
+        self.side_streams: list[torch.cuda.Stream] = []
+        self._header: Window | None = Window(0, (), ())
+        if world.maps_memory:
+            self._header = self._allocate(HEADER_BYTES)
+        else:
+            self.process_group = world.processes.subgroup(size, stride)
         world.groups.append(self)
 
     def duplicate(self) -> Group:
@@ -52,9 +64,36 @@ class Group:
     def reserve(self, nbytes: int) -> None:
         """Size the workspaces for messages of up to `nbytes` a rank, ahead of graph capture."""
         self.require_usable()
-        needed = 2 * max(self.size, 2) * (require_integer("nbytes", nbytes, 0) + (8 << 10))
-        for name in BUILT_IN_WORKSPACES:
-            self.workspace(name, min(needed, MAX_WORKSPACE_BYTES))
+        nbytes = require_integer("nbytes", nbytes, 0)
+        if self.world.maps_memory:
+            # Small messages travel at twice their size.
+            needed = 2 * max(self.size, 2) * (nbytes + min(nbytes, 256 << 10) + (8 << 10))
+            self.workspace("sentinel", min(needed, MAX_WORKSPACE_BYTES))
+            self.workspace("staging", self.staging_bytes())
+
+    def staging_bytes(self) -> int:
+        """The most that a message which goes in steps may use, whatever its size."""
+        budget = self.budget()
+        a_block = max(budget.threads * 1024, self.size * (16 << 10))
+        return min(2 * budget.multiprocessors * a_block + 4096, MAX_STAGING_BYTES)
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """A registered tensor for each local rank. As `out=`, peers write to it without staging.
+
+        Every process must make this call, and pass the same part of it to a collective.
+        """
+        self.require_usable()
+        sizes = shape if isinstance(shape, Sequence) else [shape]
+        sizes = [require_integer("shape", size, 0) for size in sizes]
+        if not isinstance(dtype, torch.dtype):
+            raise InvalidArgument(f"dtype must be a torch.dtype, not {dtype!r}.")
+        if not self.world.maps_memory:
+            return [torch.empty(sizes, dtype=dtype, device=device) for device in self.devices]
+        nbytes = math.prod(sizes) * dtype.itemsize
+        window = self._allocate(max(-(-nbytes // 16) * 16, 16))
+        tensors = [memory[:nbytes].view(dtype).view(sizes) for memory in window.local]
+        register(self.world, window, tensors)
+        return tensors
 
     @property
     def workspace_bytes(self) -> int:
@@ -70,7 +109,7 @@ class Group:
         self._header = None
         self._workspaces.clear()
         self._captured.clear()
-        self._plans.clear()
+        self.forget_plans()
 
     def require_usable(self) -> None:
         if self._header is None:
@@ -81,6 +120,9 @@ class Group:
     def header(self) -> Window:
         assert self._header is not None
         return self._header
+
+    def peer_has_failed(self) -> bool:
+        return any(bool(memory[_PEER_FAILED_BYTE]) for memory in self.header.local)
 
     def windows(self) -> Iterator[Window]:
         if self._header is not None:
@@ -102,7 +144,23 @@ class Group:
         return self.world.backend.budget(len(self.world.groups))
 
     def resident_blocks(self, variant: Variant) -> int:
-        return self.world.backend.resident_blocks(variant, len(self.world.groups))
+        """How many blocks each rank has room for. The first time, this compiles the variant.
+
+        Processes then meet: no deadline starts while one still compiles, and all get the same
+        answer although their GPUs may differ.
+        """
+        processes, sharers = self.world.processes, len(self.world.groups)
+        key = variant.key, sharers
+        if key not in self._resident:
+            with processes.busy():
+                own = self.world.backend.resident_blocks(variant, sharers)
+            topic = f"first use of {variant.source.name} ({digest(key)[:6]})"
+            self._resident[key] = min(self.world.meet(topic, own))
+        return self._resident[key]
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+        self._resident.clear()
 
     def planned(self, key: Hashable, plan: Callable[[], Planned]) -> Planned:
         """Remember what `plan` works out for `key`, for as long as the budget stays the same."""
@@ -120,6 +178,9 @@ class Group:
                 f"A workspace of {nbytes} bytes cannot be allocated during graph capture. Make "
                 "the call once before capturing, or call reserve() with the largest message."
             )
+        if nbytes > 1 << 40:
+            raise ResourceExhausted(f"No device has {nbytes} bytes for a rank.")
+        self.world.meet(f"allocating {nbytes} bytes")
         try:
             return self.world.backend.allocate(nbytes)
         except (torch.OutOfMemoryError, OSError) as error:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from workbench.runtime.backend import Variant
-from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.files import KERNELS
 from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group, require_group
 from workbench.runtime.launch import Plan
@@ -150,6 +150,7 @@ class Kernel:
         defines: Mapping[str, Define] | None = None,
         constants: Mapping[str, int] | None = None,
         shared_bytes: int = 0,
+        list_words: int = 0,
     ) -> Variant:
         return Variant(
             self.parsed,
@@ -159,6 +160,7 @@ class Kernel:
             threads,
             cluster,
             shared_bytes,
+            list_words,
         )
 
     def plan(
@@ -181,6 +183,8 @@ class Kernel:
                 f"{operation} needs a buffer of {workspace_bytes // 2} bytes, and the limit is "
                 f"{MAX_WORKSPACE_BYTES // 2}. Send the message in pieces."
             )
+        if self.parsed.context != "alone" and not group.world.maps_memory:
+            raise Unimplemented(f"{operation} needs ranks that can map each other's memory.")
         resident = min(group.resident_blocks(variant), _MAX_BLOCKS)
         if self.parsed.context != "alone" and blocks > resident:
             raise ResourceExhausted(
@@ -188,6 +192,8 @@ class Kernel:
                 f"rank has room for {resident} of {variant.threads} threads, not {blocks}."
             )
         details = f"{details}{', ' if details else ''}{blocks} blocks of {variant.threads} threads"
+        if group.size != group.world.size:
+            details += f", in groups of {group.size} (ranks count within the group)"
         original = self.original
         ours = original is not None and self.parsed.digest == _builtin(original).parsed.digest
         return Plan(
@@ -206,6 +212,8 @@ class Kernel:
         self, group: Group, arguments: Sequence[Any], defines: dict[str, Define]
     ) -> list[Any]:
         parameters = self.parsed.parameters
+        if any(parameter.is_list for parameter in parameters):
+            raise InvalidArgument(f"{self.name} takes a wb::List, which only an operation passes.")
         if len(arguments) != len(parameters):
             names = ", ".join(parameter.name for parameter in parameters)
             raise InvalidArgument(

@@ -30,11 +30,14 @@ class Plan:
     prepared: dict[Any, Any] = field(default_factory=dict)  # the backend's own notes
 
     def __post_init__(self) -> None:
-        codes = (each.struct_code for each in self.variant.source.parameters)
-        self.rank_format = struct.Struct("<4Q" + ("".join(codes) or "8x"))
+        parameters = self.variant.source.parameters
+        self.lists = [index for index, each in enumerate(parameters) if each.is_list]
+        spare_words = self.variant.argument_words - len(parameters)
+        codes = "".join(each.struct_code for each in parameters)
+        self.rank_format = struct.Struct(f"<4Q{codes}{spare_words}q")
 
-    def launch(self, *arguments: Any) -> None:
-        """An argument is a list over the local ranks, or one number or None for all of them."""
+    def launch(self, *arguments: Any, registered: Window | None = None) -> None:
+        """An argument is a list over the local ranks, or one number, tuple or None for them all."""
         group, world = self.group, self.group.world
         delays = [world.delays.get(rank, 0.0) for rank in world.ranks_here]
         present = [index for index, delay in enumerate(delays) if delay != math.inf]
@@ -49,7 +52,8 @@ class Plan:
                 self.operation, self.variant.source, self.blocks, world.ranks_here, group.devices
             )
         columns = [each if type(each) is list else [each] * len(delays) for each in arguments]
-        world.backend.submit(Call(self, columns, group.header, workspace, present, delays, marks))
+        windows = group.header, workspace, registered
+        world.backend.submit(Call(self, columns, *windows, present, delays, marks))
         if world.backend.name == "cpu":  # it has run, so there is no reason to raise later
             world.raise_if_failed()
 
@@ -60,6 +64,7 @@ class Call:
     arguments: list[list[Any]]  # by parameter, then by local rank
     header: Window
     workspace: Window | None
+    registered: Window | None
     present: list[int]  # the local ranks that are not withheld
     delays: list[float]
     marks: list[Tensor] | None
@@ -75,13 +80,18 @@ class Call:
             world.failures.address,
             has_room,
         ]
-        for window in (self.header, self.workspace):
-            bases = window.bases if window else ()
-            words += [window.nbytes if window else 0, *bases, *[0] * (world_slots - len(bases))]
+        for window in (self.header, self.workspace, self.registered):
+            own = [window.nbytes, window.multicast, *window.bases] if window else []
+            words += own + [0] * (2 + world_slots - len(own))
         parts = [struct.pack(f"<{len(words)}Q", *words)]
         for index in indexes:
             rank = group.local_ranks[index]
             values = [column[index] for column in self.arguments]
+            for place in plan.lists:
+                items = values[place]
+                values[place] = len(values) | len(items) << 32
+                values += items
+            values += [0] * (plan.variant.argument_words - len(values))
             parts.append(
                 plan.rank_format.pack(
                     rank,
@@ -95,5 +105,9 @@ class Call:
 
     def tensors(self, index: int) -> dict[str, Tensor]:
         """A local rank's tensors, by the names of their parameters."""
-        named = zip(self.plan.variant.source.parameters, self.arguments, strict=True)
-        return {each.name: got[index] for each, got in named if isinstance(got[index], Tensor)}
+        named: dict[str, object] = {}
+        for each, column in zip(self.plan.variant.source.parameters, self.arguments, strict=True):
+            items = column[index] if each.is_list else ()
+            named[each.name] = column[index]
+            named |= {f"{each.name}[{place}]": item for place, item in enumerate(items)}
+        return {name: value for name, value in named.items() if isinstance(value, Tensor)}

@@ -78,6 +78,10 @@ class Parameter:
     is_pointer: bool
 
     @property
+    def is_list(self) -> bool:
+        return self.declared.startswith("wb::List<")
+
+    @property
     def is_float(self) -> bool:
         return not self.is_pointer and self.type in ("float", "double")
 
@@ -86,6 +90,8 @@ class Parameter:
         return self.is_pointer and "const" not in self.declared.split("*")[0].split()
 
     def from_word(self, word: str) -> str:
+        if self.is_list:  # its word has the items' place, and above that their number
+            return f"{self.declared}{{arguments + wb::u32({word}), int({word} >> 32)}}"
         if self.is_pointer:
             return f"({self.declared})wb::detail::as_pointer({word})"
         if self.is_float:
@@ -173,7 +179,6 @@ class Source:
         `adapt` rewrites the kernel and its own headers. The verbs have their twins already.
         """
         lines = [f"#define {name} {value}" for name, value in macros.items()]
-        lines += [f"#define WB_ARGUMENTS {max(len(self.parameters), 1)}"]
         lines += ['#include "device/entry.cuh"']
         for name, value in sorted(defines.items()):
             if isinstance(value, torch.dtype):
@@ -220,6 +225,8 @@ class Source:
         return _NEEDLESS_INCLUDE.sub("", text)
 
     def _parse(self, declaration: str) -> Parameter:
+        if listed := re.fullmatch(r"(wb::List<[^<>]+>) (\w+)", declaration):
+            return Parameter(listed[2], "list", listed[1], False)
         found = re.fullmatch(r"(.*[\s*])(\w+)", re.sub(r"__restrict(__)?", "", declaration))
         if found:
             declared = found[1].strip()

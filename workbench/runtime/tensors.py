@@ -91,7 +91,7 @@ def output(
     return tensors
 
 
-def like_input(tensors: list[Tensor], given: Tensors) -> Tensors:
+def like_input(tensors: Sequence[Any], given: Tensors) -> Tensors:
     """Who passes a bare tensor gets a bare one back."""
     return tensors if isinstance(given, list) else tensors[0]
 

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from types import TracebackType
+from typing import Any
 
 import torch
 
 from workbench.runtime.backend import Backend
 from workbench.runtime.cpu.backend import CpuBackend
 from workbench.runtime.cuda.compiler import require_gpu
-from workbench.runtime.errors import InvalidArgument, Unimplemented
-from workbench.runtime.failure import Failures
+from workbench.runtime.errors import (
+    CollectiveTimeout,
+    InvalidArgument,
+    Unimplemented,
+    WorkbenchError,
+)
+from workbench.runtime.failure import ADVICE, Failures
 from workbench.runtime.group import Group
+from workbench.runtime.mesh import Mesh
+from workbench.runtime.processes import Job, Processes
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traffic import Traffic
@@ -56,7 +65,8 @@ class World(Group):
     """`size` ranks, on the GPU if there is one and otherwise on the CPU emulator.
 
     `devices` gives each rank its device; by default all share the current GPU. A wait for a peer
-    ends after `timeout` seconds. `seed` picks the emulator's schedule.
+    ends after `timeout` seconds. `seed` picks the emulator's schedule, and with `multicast` it
+    emulates a switch that has it.
     """
 
     def __init__(
@@ -67,6 +77,7 @@ class World(Group):
         devices: Sequence[int | str | torch.device] | None = None,
         timeout: float = 10.0,
         seed: int = 0,
+        multicast: bool = False,
     ) -> None:
         kind = resolve_backend(backend)
         parsed = None if devices is None else _parse_devices(devices)
@@ -77,23 +88,94 @@ class World(Group):
         size = require_integer("size", size, 1, MAX_RANKS)
         if parsed is not None and len(parsed) != size:
             raise InvalidArgument(f"devices names {len(parsed)} devices for {size} ranks.")
-        self.timeout = _require_seconds("timeout", timeout)
+        if multicast and kind != "cpu":
+            raise Unimplemented("Multicast needs a process for each GPU: use from_process_group().")
+        processes = Processes(_require_seconds("timeout", timeout))
+        self._start(size, list(range(size)), kind, parsed, processes, seed, multicast, True)
+
+    @classmethod
+    def from_process_group(
+        cls,
+        group: Any = None,
+        *,
+        backend: str = "auto",
+        device: int | str | torch.device | None = None,
+        timeout: float = 10.0,
+        seed: int = 0,
+        multicast: bool = True,
+        map_memory: bool = True,
+    ) -> World:
+        """Join a `torch.distributed` job, with one rank in each of the group's processes.
+
+        Under `torchrun` this also starts the default group if need be, and picks the GPU
+        LOCAL_RANK. Where ranks cannot map each other's memory, or with `map_memory=False`, calls
+        go through `torch.distributed`, and `transport` says so. `multicast=False` leaves the
+        hardware's multicast unused.
+        """
+        kind = resolve_backend(backend)
+        devices = None if device is None else _parse_devices([device])
+        if devices is not None and backend == "auto":
+            kind = devices[0].type
+        if kind == "cuda":
+            require_gpu()
+            local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+            devices = devices or [torch.device("cuda", local_rank % torch.cuda.device_count())]
+            torch.cuda.set_device(devices[0])
+        processes = Job(group, _require_seconds("timeout", timeout), kind)
+        size = require_integer("The number of processes", processes.size, 1, MAX_RANKS)
+        world = cls.__new__(cls)
+        multicast = multicast and kind == "cuda"
+        world._start(size, [processes.rank], kind, devices, processes, seed, multicast, map_memory)
+        return world
+
+    def _start(
+        self,
+        size: int,
+        ranks_here: list[int],
+        kind: str,
+        devices: list[torch.device] | None,
+        processes: Processes,
+        seed: int,
+        multicast: bool,
+        map_memory: bool,
+    ) -> None:
+        self.timeout, self.processes, self.ranks_here = processes.timeout, processes, ranks_here
         self.seed = require_integer("seed", seed, 0, 2**64 - 1)
-        self.ranks_here = list(range(size))
         self.groups: list[Group] = []
         self.delays: dict[int, float] = {}
         self.recording: Timeline | None = None
+        self.registrations = 0
         self._reported = False
         self.backend: Backend
-        if kind == "cpu":
-            self.backend = CpuBackend(size, self.timeout, self.seed)
-        else:
-            require_gpu()
-            from workbench.runtime.cuda.backend import CudaBackend
+        with processes.starting():
+            if kind == "cpu":
+                self.backend = CpuBackend(size, len(ranks_here), processes, self.seed, multicast)
+            else:
+                require_gpu()
+                from workbench.runtime.cuda.backend import CudaBackend
 
-            self.backend = CudaBackend(size, parsed)
-        self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
-        super().__init__(self, size)
+                self.backend = CudaBackend(size, devices, processes, multicast)
+            self.maps_memory = all(self.meet("mapping", map_memory)) and self.backend.can_map()
+            self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
+            Group.__init__(self, self, size)
+
+    @property
+    def transport(self) -> str:
+        """`symmetric-memory` where our kernels run, and otherwise `torch.distributed`."""
+        return "symmetric-memory" if self.maps_memory else "torch.distributed"
+
+    def mesh(self, **axes: int) -> Mesh:
+        """Groups for the parallel modes, as in `world.mesh(dp=2, tp=4).tp`. See `Mesh`."""
+        self.require_usable()
+        return Mesh(self, axes)
+
+    def meet(self, topic: str, value: Any = None) -> list[Any]:
+        """Every process's `value`. A meeting that fails, fails the world."""
+        try:
+            return self.processes.meet(topic, value)
+        except WorkbenchError as error:
+            self.backend.fault, self._reported = error, True
+            raise
 
     @property
     def topology(self) -> str:
@@ -115,17 +197,29 @@ class World(Group):
         """Wait for every launch, and raise what went wrong in any."""
         self.backend.synchronize()
         self.raise_if_failed()
+        # A late rank finds its peers' data waiting, although they gave up and may have sent junk.
+        if self.processes.size > 1 and any(group.peer_has_failed() for group in self.groups):
+            self.backend.fault = CollectiveTimeout(
+                f"A peer of rank {self.ranks_here[0]} gave up on a call, so its results cannot be "
+                f"trusted.\n{ADVICE}"
+            )
+            self.raise_if_failed()
 
     def reset(self) -> None:
-        """Make the world usable after a failure. Captured graphs stay valid."""
+        """Make the world usable after a failure, in every process. Captured graphs stay valid."""
         self.backend.reset()
-        for group in self.groups:
-            for window in group.windows():
-                for memory in window.local:
-                    memory.zero_()
-        self.failures.clear()
-        self._reported = False
-        self.backend.synchronize()
+        self.processes.start_over()
+        with self.processes.starting():
+            self.meet("reset")  # no rank's kernels still write to its peers
+            for group in self.groups:
+                group.forget_plans()
+                for window in group.windows():
+                    for memory in window.local:
+                        memory.zero_()
+            self.failures.clear()
+            self._reported = False
+            self.backend.synchronize()
+            self.meet("end of reset")  # and none starts before all are clear
 
     def close(self) -> None:
         """Free every workspace."""

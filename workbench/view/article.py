@@ -16,7 +16,7 @@ from IPython.display import Markdown
 from workbench.bench.results import reference_results, save_results
 from workbench.bench.sweep import sweep
 from workbench.experiments import find_experiment
-from workbench.experiments.record import from_user
+from workbench.experiments.contenders import from_user
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
@@ -131,8 +131,7 @@ class Article:
             record = find_experiment(experiment)
             built_in = {each.name: each for each in record.contenders}
             contender = built_in[entry] if isinstance(entry, str) else from_user(title, entry)
-            values = record.points({**point, **record.defaults_for([entry])})
-            at = {name: each[0] for name, each in values.items()}
+            at = record.grid({**point, **record.defaults_for([entry])})[0]
             with World(int(at["ranks"]), backend="cpu") as world:
                 contender.settings(record.trial(world, at))[0].run()
                 counted[title] = copy.deepcopy(world.traffic)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from workbench.runtime.backend import Backend, Budget, Variant, Window
-from workbench.runtime.cpu import native
+from workbench.runtime.cpu import native, shared_memory
 from workbench.runtime.cpu.compiler import MAX_RANKS, build_kernel
 from workbench.runtime.cpu.symbols import Queued
 from workbench.runtime.errors import CompileError, KernelFault, ResourceExhausted
 from workbench.runtime.launch import Call
+from workbench.runtime.processes import Processes
 from workbench.runtime.traffic import Traffic
 
 _MAX_FIBERS = 1 << 18
@@ -46,21 +47,30 @@ class CpuBackend(Backend):
     topology = "emulated"
     device_name = "CPU emulator"
 
-    def __init__(self, size: int, timeout: float, seed: int) -> None:
-        native.emulator()
-        self.devices = [torch.device("cpu")] * size
+    def __init__(
+        self, size: int, local_ranks: int, processes: Processes, seed: int, multicast: bool
+    ) -> None:
+        with processes.busy():
+            native.emulator()
+        self.devices = [torch.device("cpu")] * local_ranks
+        self._size, self._processes, self._multicast = size, processes, multicast
         self.traffic = Traffic(size)
         self.tracker: native.Tracker | None = None
         self.tracked: list[Queued] = []  # as the tracker numbers them
-        self._timeout, self._seed = timeout, seed
+        self._timeout, self._seed = processes.timeout, seed
         self._queue: list[tuple[Queued, native.Launch, object]] = []
         self._deferring = 0
         self.calls = self._runs = self._step = 0
         self._waits = ""
 
     def allocate(self, nbytes: int) -> Window:
+        if self._processes.size > 1:
+            return shared_memory.allocate(self._processes, nbytes)
         local = [self.host_memory(nbytes) for _ in self.devices]
-        return Window(nbytes, [memory.data_ptr() for memory in local], local)
+        return Window(nbytes, [memory.data_ptr() for memory in local], local, int(self._multicast))
+
+    def can_map(self) -> bool:
+        return self._processes.size == 1 or shared_memory.is_possible(self._processes)
 
     def host_memory(self, nbytes: int) -> torch.Tensor:
         # A shared mapping, so that a kernel in a child process writes to it too.
@@ -68,7 +78,7 @@ class CpuBackend(Backend):
 
     def budget(self, sharers: int) -> Budget:
         # Narrow, since every thread is a fiber; yet with several warps, blocks and clusters.
-        few = len(self.devices) <= 8
+        few = self._size <= 8
         return Budget(multiprocessors=4 if few else 1, threads=64, cluster=2)
 
     def resident_blocks(self, variant: Variant, sharers: int) -> int:
@@ -123,7 +133,7 @@ class CpuBackend(Backend):
                 seed=(self._seed * 0x2545F4914F6CDD1D + (self._runs << 40)) % 2**64,
                 first_step=self._step,
                 timeout=self._timeout,
-                patience=0.0,
+                patience=self._timeout if self._processes.size > 1 else 0.0,
                 isolated=any(queued.call.plan.isolated for queued in launches),
                 tracker=self.tracker,
             )

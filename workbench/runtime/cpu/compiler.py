@@ -116,6 +116,7 @@ def build_emulator(name: str, parts: Sequence[str]) -> Path:
 def build_kernel(variant: Variant, timeline: bool) -> Path:
     source = variant.source
     macros = {"WB_EMULATED": 1, "WB_RANKS": MAX_RANKS, "WB_WORLD": MAX_RANKS, "WB_LOCAL_RANKS": 1}
+    macros["WB_ARGUMENTS"] = 1024  # a launch brings only the words that it uses
     if timeline:
         macros["WB_TIMELINE"] = 1
     translation = source.translate(macros, dict(variant.defines), {}, adapt)

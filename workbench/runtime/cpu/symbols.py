@@ -53,6 +53,10 @@ class Queued:
             for name, tensor in call.tensors(self.index).items()
         ]
         spans.append(("flags", call.header.bases[owner], call.header.nbytes))
+        if call.registered is not None and owner != self.rank:
+            spans.append(
+                ("the registered output", call.registered.bases[owner], call.registered.nbytes)
+            )
         if call.workspace is not None:
             base, half = call.workspace.bases[owner], call.workspace.nbytes // 2
             spans += [("buffer 0", base, half), ("buffer 1", base + half, half)]

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import permutations
+from itertools import chain, permutations
 
 import torch
 
 from workbench.runtime.backend import Backend, Budget, Variant, Window
-from workbench.runtime.cuda import driver
+from workbench.runtime.cuda import driver, symmetric
 from workbench.runtime.cuda.compiler import build_cubin
-from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.launch import Call
+from workbench.runtime.processes import Processes
 
 MAX_RANK_STREAMS = 8
+_MAX_PARAMETER_BYTES = 32764
 # Threads that fit on a multiprocessor at the 128 registers that our kernels may use.
 _THREADS = 512
 
@@ -20,7 +22,14 @@ _THREADS = 512
 class CudaBackend(Backend):
     name = "cuda"
 
-    def __init__(self, size: int, devices: Sequence[torch.device] | None) -> None:
+    def __init__(
+        self,
+        size: int,
+        devices: Sequence[torch.device] | None,
+        processes: Processes,
+        multicast: bool,
+    ) -> None:
+        self._processes, self._multicast = processes, multicast
         current = torch.cuda.current_device()
         wanted = [d.index for d in devices] if devices else [None] * size
         indexes = [current if index is None else index for index in wanted]
@@ -32,8 +41,10 @@ class CudaBackend(Backend):
         self._indexes, self._world_size = indexes, size
         self._gpus = {gpu: torch.cuda.get_device_properties(gpu) for gpu in indexes}
         self._ranks_per_gpu = max(map(indexes.count, self._gpus))
-        self._multiprocessors = min(gpu.multi_processor_count for gpu in self._gpus.values())
-        self._oldest = min(gpu.major for gpu in self._gpus.values())
+        own = [(str(gpu.uuid), gpu.multi_processor_count, gpu.major) for gpu in self._gpus.values()]
+        uuids, counts, majors = zip(*chain(*processes.meet("GPUs", own)), strict=True)
+        self._multiprocessors, self._oldest = min(counts), min(majors)  # all ranks plan alike
+        self._processes_share = len(set(uuids)) < len(uuids)
         if self._oldest < 8:
             raise Unimplemented('The GPU backend needs Ampere (sm_80) or later; use backend="cpu".')
         for gpu, peer in permutations(self._gpus, 2):
@@ -41,11 +52,20 @@ class CudaBackend(Backend):
                 raise Unimplemented(f"GPU {gpu} cannot map the memory of GPU {peer}.")
             driver.enable_peer_access(gpu, peer)
         self.device_name = self._gpus[indexes[0]].name
-        self.topology = "multi-gpu" if len(self._gpus) > 1 else "shared-gpu"
+        self.topology = "multi-gpu" if len(set(uuids)) == size > 1 else "shared-gpu"
         self._rank_streams: list[torch.cuda.Stream] = []
         self._forked = False
 
+    def can_map(self) -> bool:
+        processes = self._processes
+        return processes.size == 1 or symmetric.is_possible(
+            processes, self.devices[0], self._processes_share
+        )
+
     def allocate(self, nbytes: int) -> Window:
+        if self._processes.size > 1:
+            multicast = self._multicast and self._oldest >= 9
+            return symmetric.allocate(self._processes, self.devices[0], nbytes, multicast)
         local = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for device in self.devices]
         # It is zero before any stream uses it, and the window that it replaces is idle.
         self.synchronize()
@@ -156,6 +176,12 @@ class CudaBackend(Backend):
     def _launcher(
         self, variant: Variant, gpu: int, blocks: int, hosted: int, timeline: bool
     ) -> driver.Launcher:
+        nbytes = 8 * (12 + 3 * self._world_size + hosted * (4 + variant.argument_words))
+        if nbytes > _MAX_PARAMETER_BYTES:
+            raise ResourceExhausted(
+                f"{variant.source.name}: the arguments of {hosted} ranks on one GPU take {nbytes} "
+                f"bytes, and a launch holds {_MAX_PARAMETER_BYTES}. Use fewer ranks or tensors."
+            )
         properties = self._gpus[gpu]
         architecture = 10 * properties.major + properties.minor
         cubin = build_cubin(variant, architecture, self._world_size, hosted, timeline)

@@ -66,6 +66,7 @@ def build_cubin(
         "WB_WORLD": world_size,
         "WB_LOCAL_RANKS": local_ranks,
         "WB_CLUSTER": variant.cluster,
+        "WB_ARGUMENTS": variant.argument_words,
     }
     if timeline:
         macros["WB_TIMELINE"] = 1

@@ -1,0 +1,41 @@
+// Small all-gather, broadcast and all-to-all, in one hop: a thread sends one unit of 8 bytes to one
+// peer, and receives one from it.
+//
+// Buffer on each rank:  [source rank][unit]
+// The data is its own flag, and its reader empties the place again. That place is next written two
+// calls later, by a peer that has had our greeting for the call in between.
+#include "collectives/routes.cuh"
+#include "collectives/tagged.cuh"
+
+__global__ void __launch_bounds__(512, 1)
+move_tagged(wb::Launch launch, wb::List<const char*> x, wb::List<char*> out, wb::List<long> row_bytes,
+            int pattern, int root, int units) {
+  const Routes routes{pattern, root, launch.rank(), {}};
+  const Tensors tensors{x, out, row_bytes};
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  const int peer = index / units, unit = index % units;
+  const bool idle = peer >= launch.size();
+  const auto sent = tensors.find(idle ? Rows{} : routes.to(peer), unit, UNIT_BYTES);
+  const auto received = tensors.find(idle ? Rows{} : routes.from(peer), unit, UNIT_BYTES);
+  const char* from = x[sent.tensor] + sent.offset;
+  char* to = out[received.tensor] + received.offset;
+
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  wb::phase("send");
+  wb::Comm comm = launch.enter();
+  const auto slots = comm.buffer<Pack>() + unit;
+  const bool remote = peer != comm.rank();
+  Pack packs[1] = {tag(load_unit(from, sent.bytes))};
+  if (sent.bytes > 0 && remote) comm.send(peer, slots + comm.rank() * units, packs[0]);
+  comm.greet();
+
+  wb::phase("receive");
+  comm.receive(packs, [&](int) WB_LAMBDA {
+    return wb::Expected{received.bytes > 0 && remote ? peer : -1, slots + peer * units};
+  });
+  comm.look_for_greetings();
+  if (to != from || remote) store_unit(to, untag(packs[0]), received.bytes);
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}

@@ -1,0 +1,55 @@
+// A run is what a warp moves in one go: four packs for each lane, all in flight together.
+#pragma once
+
+using wb::Pack;
+constexpr int DEPTH = 4, RUN_PACKS = 32 * DEPTH;
+constexpr long RUN_BYTES = RUN_PACKS * sizeof(Pack);
+
+__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
+__device__ __forceinline__ int warp_count() { return blockDim.x / 32; }
+
+// Holds the first `bytes` bytes from somewhere, or a whole run's if there are more.
+struct Run {
+  long bytes;
+  Pack held[DEPTH] = {};
+
+  __device__ __forceinline__ explicit Run(long bytes) : bytes(bytes) {}
+  __device__ __forceinline__ static int pack(int i) { return i * 32 + threadIdx.x % 32; }
+  __device__ __forceinline__ long left(int i) const { return bytes - pack(i) * long(sizeof(Pack)); }
+  __device__ __forceinline__ bool is_whole(const void* at) const {
+    return bytes >= RUN_BYTES && wb::u64(at) % sizeof(Pack) == 0;
+  }
+
+  __device__ __forceinline__ void load(const char* from) {
+    if (is_whole(from)) {
+#pragma unroll
+      for (int i = 0; i < DEPTH; ++i) held[i] = reinterpret_cast<const Pack*>(from)[pack(i)];
+    } else {
+#pragma unroll
+      for (int i = 0; i < DEPTH; ++i) held[i] = wb::load_bytes(from + pack(i) * sizeof(Pack), left(i));
+    }
+  }
+
+  __device__ __forceinline__ void store(char* to) const {
+    if (is_whole(to)) {
+#pragma unroll
+      for (int i = 0; i < DEPTH; ++i) reinterpret_cast<Pack*>(to)[pack(i)] = held[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < DEPTH; ++i) wb::store_bytes(to + pack(i) * sizeof(Pack), held[i], left(i));
+    }
+  }
+
+  // In symmetric memory the last pack moves whole.
+  __device__ __forceinline__ void get(const wb::Comm& comm, wb::Symmetric<Pack> from) {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i)
+      if (left(i) > 0) held[i] = comm.load(from + pack(i));
+  }
+
+  __device__ __forceinline__ void put(const wb::Comm& comm, int peer, wb::Symmetric<Pack> to) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i)
+      if (left(i) > 0) comm.store(peer, to + pack(i), held[i]);
+  }
+};

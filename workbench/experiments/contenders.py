@@ -1,0 +1,106 @@
+"""Makes contenders of our operations, of functions and of users' kernels."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from workbench.experiments.record import Contender, Point, Setting, Trial, Unavailable
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.kernel import Kernel
+
+
+def ours(
+    name: str,
+    *,
+    registered: bool = False,
+    applies: Callable[[Point], bool] = lambda point: True,
+    **options: Any,
+) -> Contender:
+    """The experiment's own operation with `options`, and perhaps with `registered` outputs."""
+
+    def settings(trial: Trial) -> list[Setting]:
+        operation = trial.experiment.operation
+        assert operation is not None
+        if not applies(trial.point):
+            raise Unavailable("It is not meant for these parameters.")
+        outputs = trial.fresh_outputs(registered)
+        if not trial.experiment.in_place:
+            return [Setting(partial(trial.call, operation, **outputs, **options), outputs=outputs)]
+        for target, source in zip(outputs["out"], trial.inputs["x"], strict=True):
+            target.copy_(source)
+        own = replace(trial, inputs={"x": outputs["out"]})
+        return [Setting(partial(own.call, operation, **options), outputs=outputs)]
+
+    return Contender(name, settings, tolerance=None, launches=True)
+
+
+def ours_in_place() -> Contender:
+    """The smaller of `x` and `out` is the rank's own part of the larger, as in nccl-tests."""
+
+    def settings(trial: Trial) -> list[Setting]:
+        assert trial.experiment.operation is not None
+        x, out = [each.clone() for each in trial.inputs["x"]], list(trial.fresh_outputs()["out"])
+        for index, rank in enumerate(trial.world.local_ranks):
+            rows = min(len(x[index]), len(out[index]))
+            own = slice(rank * rows, (rank + 1) * rows)
+            if len(x[index]) < len(out[index]):
+                x[index] = out[index][own].copy_(x[index])
+            else:
+                out[index] = x[index][own] if len(out[index]) < len(x[index]) else x[index]
+        run = partial(replace(trial, inputs={"x": x}).call, trial.experiment.operation, out=out)
+        return [Setting(run, own_inputs={"x": x})]
+
+    return Contender("workbench/in-place", settings, None, launches=True, by_default=False)
+
+
+def from_function(name: str, function: Callable[..., Any]) -> Contender:
+    def settings(trial: Trial) -> list[Setting]:
+        own = trial.with_own_inputs()
+        return [Setting(partial(own.call, function), own_inputs=own.inputs)]
+
+    return Contender(name, settings)
+
+
+def plain_torch(function: Callable[..., Any]) -> Contender:
+    """A function that reads all ranks' tensors directly."""
+
+    def settings(trial: Trial) -> list[Setting]:
+        if len(trial.world.local_ranks) < trial.world.size:
+            raise Unavailable("It needs all ranks in one process.")
+        return list(from_function("torch", function).settings(trial))
+
+    return Contender("torch", settings)
+
+
+def from_user(name: str, entry: object) -> Contender:
+    """A function that is called like the operation, or a kernel."""
+    if not callable(entry):
+        raise InvalidArgument(f"Contender {name!r} must be a function or a Kernel, not {entry!r}.")
+    if not isinstance(entry, Kernel):
+        return from_function(name, entry)
+    edited = ours(name, kernel=entry, registered=entry.original == "move_direct").settings
+    settings = edited if entry.original else partial(_bind_by_name, entry)
+    return Contender(name, settings, launches=True, entry=entry)
+
+
+def _bind_by_name(kernel: Kernel, trial: Trial) -> list[Setting]:
+    outputs, inputs = trial.fresh_outputs(), trial.with_own_inputs().inputs
+    numbers = {name: value for name, value in trial.point.items() if isinstance(value, int)}
+    count = inputs[trial.experiment.positional[0]][0].numel()
+    offered = {**inputs, **outputs, "count": count, **numbers}
+    for parameter in kernel.parsed.parameters:
+        if parameter.name not in offered:
+            raise InvalidArgument(
+                f"{trial.experiment.name} has nothing for the parameter `{parameter.name}` of "
+                f"{kernel.name}. It passes these by name: {', '.join(offered)}."
+            )
+    arguments = [offered[parameter.name] for parameter in kernel.parsed.parameters]
+
+    def run() -> tuple[list[Tensor], ...]:
+        kernel(trial.world, *arguments)
+        return tuple(outputs.values())
+
+    return [Setting(run, outputs=outputs, own_inputs=inputs)]
