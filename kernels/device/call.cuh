@@ -130,7 +130,8 @@ class Call : public Launch {
     for (int other = call.size() - 1; other >= 0 && reason != Reason::mismatch; --other) {
       if (other == call.rank()) continue;
       const u64 heard = load<Order::relaxed>(call.greeting_from(other), call.self());
-      if (heard == call.greeting()) continue;
+      const bool is_ahead = heard != 0 && int(u32(heard) - u32(call.greeting())) > 0;  // it gave up first
+      if (heard == call.greeting() || is_ahead) continue;
       peer = other;
       theirs = heard >> 32;
       if (u32(heard) == u32(call.greeting())) reason = Reason::mismatch;

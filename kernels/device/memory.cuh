@@ -48,7 +48,8 @@ WB_VERB T load(Symmetric<T> at, int owner) {
 }
 template <Order ORDER, class T>
 WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
-  wb_store(place(at, owner), int(ORDER), &value);
+  const T held = value;  // read here, where the emulator sees it
+  wb_store(place(at, owner), int(ORDER), &held);
 }
 WB_VERB void clear_received(Symmetric<Pack> at, int owner) { wb_clear_received(place(at, owner)); }
 WB_VERB void multicast(Symmetric<Pack> at, int ranks, const Pack& pack) {

@@ -44,8 +44,8 @@ def test_what_cannot_be_checked_is_refused(call, message):
 
 
 def test_the_mutation_run_covers_every_communication_kernel():
-    on_disk = {path.stem for path in KERNELS.glob("*/*.cu") if path.parent.name != "floors"}
-    assert set(mutation.communication_kernels()) == on_disk
+    on_disk = {path.stem for path in KERNELS.glob("*/*.cu") if "wb::Comm comm" in path.read_text()}
+    assert set(mutation.communication_kernels()) == on_disk - {"latency"}  # which is empty
 
 
 def test_mutants_are_steps_of_code_outside_the_twins():

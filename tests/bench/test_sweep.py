@@ -56,7 +56,13 @@ def test_a_wrong_contender_gets_no_time(backend):
 
 def test_a_dict_adds_to_the_built_in_contenders():
     table = wb.sweep("all_reduce", backend="cpu", hidden=8, contenders={"mine": wb.all_reduce})
-    assert list(table.contender) == [*OURS, "torch", "mine"]
+    assert list(table.contender) == [
+        *OURS,
+        "workbench/staged",
+        "workbench/registered",
+        "torch",
+        "mine",
+    ]
     assert table.attrs["skipped"]["flashinfer/oneshot"] == "It needs a GPU."
 
 

@@ -61,6 +61,9 @@ def test_doctor_lists_what_it_finds(workbench):
         ("bench all_reduce --tokens", "needs a value"),
         ("bench all_reduce --tokns 1", "no parameter 'tokns'"),
         ("bench all_reduce --out a.xlsx", ".json or .csv"),
+        ("bench all_reduce -b 1X", "is not a size"),
+        ("bench all_reduce -b 2M -e 1M", "is more than"),
+        ("bench all_reduce -b 8 -e 1G -i 8", "more than 1000 sizes"),
         ("check absent.cu", "is not a file"),
         ("report absent", "no notebook 'absent'"),
         ("report -p rnaks 2", "has a parameter 'rnaks'"),
@@ -70,3 +73,15 @@ def test_doctor_lists_what_it_finds(workbench):
 def test_mistakes_get_one_line(workbench, arguments, message):
     status, text = workbench(*arguments.split())
     assert status == 2 and message in text and text.count("\n") == 1
+
+
+@pytest.mark.parametrize("experiment", ["all_reduce", "all_gather", "broadcast", "all_to_all"])
+def test_bench_takes_the_flags_of_nccl_tests(workbench, tmp_path, backend, experiment):
+    flags = f"-b 1K -e 3K -i 1K -g 2 -n 3 -w 1 -d int32 -o min -r 1 -c 2 -G 2 --backend {backend}"
+    status, text = workbench("bench", experiment, *flags.split(), "--out", tmp_path / "a.json")
+    (tmp_path / "a.log").write_text(text)
+    read, stored = wb.read_nccl_tests(tmp_path / "a.log"), wb.load_results(tmp_path / "a.json")
+    assert status == 0 and read["bytes"].tolist() == [1024, 2048, 3072]
+    assert set(read.experiment) == {experiment} and set(read.topology) == set(stored.topology)
+    ours = stored[stored.contender == "workbench"].latency_us.tolist()
+    assert read.latency_us.tolist() == pytest.approx(ours, abs=0.006, nan_ok=True)

@@ -20,19 +20,19 @@ def nvrtc(need):
 def variants_of_a_gpu(monkeypatch, cluster):
     """What every experiment launches when it has a GPU's budget."""
     variants = set()
-    with wb.World(8, backend="cpu") as world:
+    with wb.World(8, backend="cpu", multicast=cluster > 1) as world:
         monkeypatch.setattr(world.backend, "budget", lambda _: Budget(16, 512, cluster))
         monkeypatch.setattr(world.backend, "resident_blocks", lambda *_: 1 << 20)
         monkeypatch.setattr(world.backend, "submit", lambda call: variants.add(call.plan.variant))
         for record in all_experiments().values():
-            for tokens in (1, 40):
-                values = record.points({"ranks": 8, "tokens": tokens})
-                trial = record.trial(world, {name: each[0] for name, each in values.items()})
+            for shape in ({"tokens": 1, "hidden": 8}, {"tokens": 1}, {"tokens": 40}):
+                trial = record.trial(world, record.grid({"ranks": 8, **shape})[0])
                 for contender in record.contenders:
                     if contender.tolerance is None:
                         contender.settings(trial)[0].run()
         floors.latency_floor(trial)()
         floors.copy_floor(trial)()
+        wb.Kernel.builtin("touch")(world, None, 0, 0)
     return variants
 
 
@@ -42,6 +42,7 @@ def test_every_kernel_compiles_without_a_gpu(architecture, monkeypatch):
     assert {variant.source.file for variant in variants} == {
         path.relative_to(files.KERNELS).as_posix() for path in files.KERNELS.glob("*/*.cu")
     }
+    assert any(("multicast", True) in each.constants for each in variants) == (architecture > 80)
     for variant in variants:
         assert compiler.build_cubin(variant, architecture, 8, 8).read_bytes().startswith(b"\x7fELF")
 
