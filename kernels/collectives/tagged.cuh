@@ -28,5 +28,5 @@ __device__ __forceinline__ wb::u64 load_unit(const char* from, long bytes) {
 
 __device__ __forceinline__ void store_unit(char* to, wb::u64 bits, long bytes) {
   if (bytes >= UNIT_BYTES && wb::u64(to) % UNIT_BYTES == 0) *reinterpret_cast<wb::u64*>(to) = bits;
-  else wb::store_bytes(to, {{wb::u32(bits), wb::u32(bits >> 32)}}, min(bytes, UNIT_BYTES));
+  else wb::store_bytes(to, {wb::u32(bits), wb::u32(bits >> 32), 0, 0}, min(bytes, UNIT_BYTES));
 }

@@ -13,7 +13,6 @@ constexpr int PER_PACK = wb::PER_PACK<T>;
 // How many sources a thread polls at once.
 constexpr int BATCH = WB_RANKS < 8 ? WB_RANKS : 8;
 
-// Pass these by reference: NVRTC 13.0 may never return from a loop that changes a by-value copy.
 struct Packs {
   Pack at[PACKS];
 };

@@ -70,7 +70,13 @@ WB_VERB T* pointer(u64 address) {
 template <Order ORDER, class T>
 WB_VERB T load(Symmetric<T> at, int) {
   const u64 from = at.here;
-  if constexpr (ORDER == Order::plain) {
+  if constexpr (ORDER == Order::plain && sizeof(T) == 16 && alignof(T) == 16) {
+    Pack pack;  // spelled out, or the compiler may split it
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(from) : "memory");
+    return bit_cast<T>(pack);
+  } else if constexpr (ORDER == Order::plain) {
     return *pointer<T>(from);
   } else if constexpr (sizeof(T) == 16) {
     static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
@@ -96,10 +102,18 @@ WB_VERB T load(Symmetric<T> at, int) {
   }
 }
 
+WB_VERB void store_pack(u64 to, const Pack& pack) {
+  asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};"
+               :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
+                  "l"(to) : "memory");
+}
+
 template <Order ORDER, class T>
 WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   const u64 to = at.window->base[owner] + at.offset;
-  if constexpr (ORDER == Order::plain) {
+  if constexpr (ORDER == Order::plain && sizeof(T) == 16 && alignof(T) == 16) {
+    store_pack(to, bit_cast<Pack>(value));
+  } else if constexpr (ORDER == Order::plain) {
     *pointer<T>(to) = value;
   } else if constexpr (sizeof(T) == 16) {
     static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
@@ -123,7 +137,7 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
 }
 
 // Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's store.
-WB_VERB void clear_received(Symmetric<Pack> at, int) { *pointer<Pack>(at.here) = Pack{}; }
+WB_VERB void clear_received(Symmetric<Pack> at, int) { store_pack(at.here, Pack{}); }
 
 WB_VERB void multicast(Symmetric<Pack> at, int, const Pack& pack) {
 #if __CUDA_ARCH__ >= 900

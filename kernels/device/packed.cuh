@@ -6,6 +6,19 @@ namespace wb {
 
 struct alignas(16) Pack {
   u32 word[4];
+
+  Pack() = default;
+  WB_VERB Pack(u32 a, u32 b, u32 c, u32 d) : word{a, b, c, d} {}
+#ifndef WB_EMULATED
+  // Word by word, since NVRTC 13.0 can loop forever on copies of the struct as a whole. Memory
+  // still sees one access.
+  WB_VERB Pack(const Pack& other) : Pack(other.word[0], other.word[1], other.word[2], other.word[3]) {}
+  WB_VERB Pack& operator=(const Pack& other) {
+    const u32 a = other.word[0], b = other.word[1], c = other.word[2], d = other.word[3];
+    word[0] = a, word[1] = b, word[2] = c, word[3] = d;
+    return *this;
+  }
+#endif
 };
 
 template <class T>
@@ -98,7 +111,7 @@ WB_VERB Pack load_bytes(const char* from, long count) {
     high = high << 8 | low >> 56;
     low = low << 8 | uint8_t(from[i]);
   }
-  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+  return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
 }
 
 WB_VERB void store_bytes(char* to, const Pack& pack, long count) {

@@ -24,7 +24,8 @@ def ours(
     def settings(trial: Trial) -> list[Setting]:
         operation = trial.experiment.operation
         assert operation is not None
-        if not applies(trial.point):
+        # Registered buffers have one size on all ranks.
+        if not applies(trial.point) or (registered and trial.point.get("splits") == "uneven"):
             raise Unavailable("It is not meant for these parameters.")
         outputs = trial.fresh_outputs(registered)
         if not trial.experiment.in_place:

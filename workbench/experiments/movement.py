@@ -32,10 +32,7 @@ _ANY_DTYPE = Parameter("dtype", "bfloat16", (*map(str, NUMBER.choices), "int8", 
 _SHAPE = (RANKS, TOKENS, HIDDEN, _ANY_DTYPE)
 _ROOT = Parameter("root", 0, (0, 1, 2, 3))
 _SPLITS = Parameter("splits", "even", ("even", "uneven"))
-_OURS = (
-    ours("workbench"),
-    ours("workbench/registered", registered=True, applies=lambda at: at.get("splits") != "uneven"),
-)
+_OURS = ours("workbench"), ours("workbench/registered", registered=True)
 # One step and several; twice small, so that a tagged buffer is used again; empty; odd bytes.
 _CHECK_POINTS: tuple[Point, ...] = (
     {"tokens": 3, "hidden": 512},

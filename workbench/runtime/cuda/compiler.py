@@ -86,7 +86,7 @@ def build_cubin(
         except Empty:
             raise CompileError(
                 f"NVRTC did not finish {source.name} in {_SECONDS} s. It is known to hang on "
-                "structs of arrays that are passed by value and changed in a loop."
+                "some copies of whole structs; copy member by member, as wb::Pack does."
             ) from None
         if isinstance(compiled, str):
             raise source.compile_error(compiled)
