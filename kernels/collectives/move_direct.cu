@@ -6,7 +6,7 @@
 #include "collectives/routes.cuh"
 #include "collectives/runs.cuh"
 
-constexpr int STEP_RUNS = 64;  // of a broadcast, for a block and a peer
+constexpr int STEP_RUNS = 16;  // of a broadcast, for a block and a peer
 
 __global__ void __launch_bounds__(512, 2)
 move_direct(wb::Comm comm, const char* x, char* out, long offset, long part_bytes, int pattern, int root) {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.collectives import distributed, reduction_plan, sum_config
+from workbench.collectives import distributed, reduction_plan
 from workbench.collectives.sum_config import PACK_BYTES
 from workbench.collectives.sum_plan import Problem, plan_pieces
 from workbench.runtime import overlap, tensors
@@ -56,7 +56,8 @@ def all_reduce(
     if kernel is not None:
         general = isinstance(kernel, Kernel) and kernel.original in reduction_plan.KERNELS
     else:
-        large = inputs[0].nbytes >= sum_config.least_staged_bytes(group.size)
+        # Steps win earlier, but from here on their buffer is small beside the message.
+        large = inputs[0].nbytes >= group.staging_bytes() // 4
         general = algorithm == "staged" or (algorithm == "auto" and large)
 
     if kernel is not None and not general and not is_float_sum:

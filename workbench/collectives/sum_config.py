@@ -44,11 +44,6 @@ def choose_algorithm(ranks: int, packs: int) -> str:
     return "oneshot" if packs * PACK_BYTES * (ranks - 1) * (ranks - 2) <= 2 << 20 else "twoshot"
 
 
-def least_staged_bytes(ranks: int) -> int:
-    """From here on a plain sum goes in steps, through a buffer that stays in L2."""
-    return 32 << 20
-
-
 def _whole_warps(threads: int, budget: Budget) -> int:
     return min(ceil_div(threads, RUN) * RUN, budget.threads)
 
