@@ -19,7 +19,8 @@ struct Reduction {
   __device__ __forceinline__ void take(int op, bool is_first, const Bits& bits) {
     const Elements elements = wb::bit_cast<Elements>(bits);
 #pragma unroll
-    for (int e = 0; e < COUNT; ++e) total[e] = is_first ? A(elements.at[e]) : combine(op, total[e], A(elements.at[e]));
+    for (int e = 0; e < COUNT; ++e)
+      total[e] = is_first ? A(elements.at[e]) : combine(op, total[e], A(elements.at[e]));
   }
 
   __device__ __forceinline__ Bits result(int op, int ranks) const {

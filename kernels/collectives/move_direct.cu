@@ -9,7 +9,8 @@
 constexpr int STEP_RUNS = 16;  // of a broadcast, for a block and a peer
 
 __global__ void __launch_bounds__(512, 2)
-move_direct(wb::Comm comm, const char* x, char* out, long offset, long part_bytes, int pattern, int root) {
+    move_direct(wb::Comm comm, const char* x, char* out, long offset, long part_bytes, int pattern,
+                int root) {
   const int size = comm.size(), rank = comm.rank();
   const auto there = (comm.registered<char>() + offset).as<Pack>();
   const long part_runs = wb::ceil_div(part_bytes, RUN_BYTES);
@@ -32,7 +33,8 @@ move_direct(wb::Comm comm, const char* x, char* out, long offset, long part_byte
     const auto peer_at = [&](int place) { return (root + 1 + place) % size; };
     // Run i belongs to the peer at place i % peers; a round is one run for each.
     const long rounds = peers ? wb::ceil_div<long>(part_runs, peers) : 0;
-    const long share = wb::ceil_div<long>(rounds, gridDim.x), last = min(rounds, (blockIdx.x + 1) * share);
+    const long share = wb::ceil_div<long>(rounds, gridDim.x),
+               last = min(rounds, (blockIdx.x + 1) * share);
     for (long first = blockIdx.x * share; first < last; first += STEP_RUNS, ++step) {
       const long end = min(first + STEP_RUNS, last);
       if (rank == root) {
@@ -40,19 +42,21 @@ move_direct(wb::Comm comm, const char* x, char* out, long offset, long part_byte
           load(x, index).put(comm, peer_at(index % peers), there + index * RUN_PACKS);
       }
       if (peers == 1) continue;
-      // The shares have landed. The root need not wait, and runs ahead.
+      // The shares have landed. The last meeting would say so too, but this lets the hops overlap.
       if (rank == root) comm.signal_peers(step);
       else comm.wait(root, step);
       for (long round = first + warp_index(); rank != root && round < end; round += warp_count()) {
         const long index = round * peers + position;
         const Run run = load(out, index);
-        for (int i = 1; i < peers; ++i) run.put(comm, peer_at((position + i) % peers), there + index * RUN_PACKS);
+        for (int i = 1; i < peers; ++i)
+          run.put(comm, peer_at((position + i) % peers), there + index * RUN_PACKS);
       }
     }
   } else {
     const long own = rank * part_bytes;
     const auto target = there + own / long(sizeof(Pack));
-    for (long index = blockIdx.x * warp_count() + warp_index(); index < part_runs; index += gridDim.x * warp_count()) {
+    for (long index = blockIdx.x * warp_count() + warp_index(); index < part_runs;
+         index += gridDim.x * warp_count()) {
       Run run = load(pattern == ALL_GATHER ? x : x + own, index);
       if (x != out + own || pattern == ALL_TO_ALL) run.store(out + own + index * RUN_BYTES);
       for (int i = 1; i < size; ++i) {

@@ -11,8 +11,8 @@
 constexpr int COUNT_PACKS = 64;
 
 __global__ void __launch_bounds__(512, 2)
-move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out, wb::List<long> row_bytes,
-            int pattern, int root, wb::List<wb::u64> ends, int runs) {
+    move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out,
+                wb::List<long> row_bytes, int pattern, int root, wb::List<wb::u64> ends, int runs) {
   __shared__ int steps_with[64];
   const int size = comm.size(), rank = comm.rank();
   const Routes routes{pattern, root, rank, ends};
@@ -20,7 +20,9 @@ move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out, wb::Lis
   const auto buffer = comm.buffer<Pack>();
   const auto counts = buffer.as<long>();
   const auto slot = [&](int step, int source, int run) {
-    return buffer + (COUNT_PACKS + (((step % 2 * gridDim.x + blockIdx.x) * size + source) * runs + run) * RUN_PACKS);
+    return buffer +
+           (COUNT_PACKS +
+            (((step % 2 * gridDim.x + blockIdx.x) * size + source) * runs + run) * RUN_PACKS);
   };
   const auto find = [&](Rows rows, int step, int run) {
     return tensors.find(rows, (long(step) * gridDim.x + blockIdx.x) * runs + run, RUN_BYTES);
@@ -29,7 +31,8 @@ move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out, wb::Lis
   // Uneven splits are not in the call's signature, so block 0 tells each peer what to expect.
   const bool compares = pattern == UNEVEN && blockIdx.x == 0;
   for (int peer = threadIdx.x; peer < size; peer += blockDim.x) {
-    const long longer = max(tensors.units(routes.to(peer), RUN_BYTES), tensors.units(routes.from(peer), RUN_BYTES));
+    const long longer =
+        max(tensors.units(routes.to(peer), RUN_BYTES), tensors.units(routes.from(peer), RUN_BYTES));
     const long turns = wb::ceil_div<long>(longer, runs) - blockIdx.x;
     steps_with[peer] = max(int(wb::ceil_div<long>(max(turns, 0l), gridDim.x)), int(compares));
     if (compares) comm.store(peer, counts + rank, routes.to(peer).count);
@@ -54,7 +57,8 @@ move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out, wb::Lis
     }
 
     wb::phase("meet");
-    comm.meet(step, [&](int peer) WB_LAMBDA { return step < steps_with[peer]; });  // puts have landed
+    comm.meet(step,
+              [&](int peer) WB_LAMBDA { return step < steps_with[peer]; });  // puts have landed
     for (int peer = threadIdx.x; compares && step == 0 && peer < size; peer += blockDim.x)
       if (comm.load(counts + peer) != routes.from(peer).count) comm.disagree_with(peer);
 

@@ -8,8 +8,8 @@
 #include "collectives/tagged.cuh"
 
 __global__ void __launch_bounds__(512, 1)
-move_tagged(wb::Launch launch, wb::List<const char*> x, wb::List<char*> out, wb::List<long> row_bytes,
-            int pattern, int root, int units) {
+    move_tagged(wb::Launch launch, wb::List<const char*> x, wb::List<char*> out,
+                wb::List<long> row_bytes, int pattern, int root, int units) {
   const Routes routes{pattern, root, launch.rank(), {}};
   const Tensors tensors{x, out, row_bytes};
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -34,7 +34,6 @@ move_tagged(wb::Launch launch, wb::List<const char*> x, wb::List<char*> out, wb:
   comm.receive(packs, [&](int) WB_LAMBDA {
     return wb::Expected{received.bytes > 0 && remote ? peer : -1, slots + peer * units};
   });
-  comm.look_for_greetings();
   if (to != from || remote) store_unit(to, untag(packs[0]), received.bytes);
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

@@ -6,9 +6,9 @@
 #include "collectives/tiles.cuh"
 
 __global__ void __launch_bounds__(512, 1)
-all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
-                   T* residual_out, int elements, int hidden, float eps, float weight_bias,
-                   int walk, bool aligned, bool fused, bool multicast) {
+    all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
+                       T* residual_out, int elements, int hidden, float eps, float weight_bias,
+                       int walk, bool aligned, bool fused, bool multicast) {
   const Message message{elements, hidden, walk, aligned};
   Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
 
@@ -19,12 +19,15 @@ all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* we
   wb::Comm comm = launch.enter();
   const auto buffer = comm.buffer<Pack>();
   const int kept = multicast ? -1 : comm.rank();
-  const auto slots = [&](unsigned index) { return buffer + (index / 32 * comm.size() * 32 + index % 32); };
+  const auto slots = [&](unsigned index) {
+    return buffer + (index / 32 * comm.size() * 32 + index % 32);
+  };
 
   const auto send = [&](const Tile& tile, const Packs& packs) {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      if (tile.count[k] > 0) spread(comm, multicast, slots(tile.index[k]) + comm.rank() * 32, packs.at[k]);
+      if (tile.count[k] > 0)
+        spread(comm, multicast, slots(tile.index[k]) + comm.rank() * 32, packs.at[k]);
   };
 
   // Sends run one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
@@ -39,10 +42,10 @@ all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* we
     wb::phase("receive");
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      if (tile.count[k] > 0) current.at[k] = sum_over_ranks(comm, slots(tile.index[k]), kept, current.at[k]);
+      if (tile.count[k] > 0)
+        current.at[k] = sum_over_ranks(comm, slots(tile.index[k]), kept, current.at[k]);
 
     wb::phase("finish");
-    if (step == 0) comm.look_for_greetings();
     epilogue.finish(step, current, operands);
     current = next;
     next = later;

@@ -1,5 +1,5 @@
-// All-reduce and reduce-scatter of any size, through a small buffer in steps. Each rank owns a share
-// of the message. A block works only with the blocks of the same index on its peers.
+// All-reduce and reduce-scatter of any size, through a small buffer in steps. Each rank owns a
+// share of the message. A block works only with the blocks of the same index on its peers.
 //
 // Buffer on each rank:  [terms, results][step % 2][block][source rank][run]
 // In one turn a block puts step s to its owners, reduces its own share of step s - 1 and puts the
@@ -12,15 +12,18 @@
 enum Delivery { KEPT, STAGED, DIRECT };
 
 __global__ void __launch_bounds__(512, 2)
-reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, long share, int op,
-              int delivery, int runs) {
+    reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, long share,
+                  int op, int delivery, int runs) {
   const int size = comm.size(), rank = comm.rank();
   const auto buffer = comm.buffer<Pack>();
   const auto slot = [&](bool results, int step, int source) {
-    return buffer + (((results * 2 + step % 2) * gridDim.x + blockIdx.x) * size + source) * runs * RUN_PACKS;
+    return buffer +
+           (((results * 2 + step % 2) * gridDim.x + blockIdx.x) * size + source) * runs * RUN_PACKS;
   };
   // Where a step starts within a share, and how much of `owner`'s share is left from there.
-  const auto start = [&](int step) { return (long(step) * gridDim.x + blockIdx.x) * runs * RUN_BYTES; };
+  const auto start = [&](int step) {
+    return (long(step) * gridDim.x + blockIdx.x) * runs * RUN_BYTES;
+  };
   const auto left = [&](int owner, long from) { return min(share, bytes - owner * share) - from; };
   const auto exists = [&](int step) { return step >= 0 && start(step) < share; };
 
@@ -36,7 +39,8 @@ reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, 
 
   const auto reduce = [&](int step) {
     for (int pack = threadIdx.x; exists(step) && pack < runs * RUN_PACKS; pack += blockDim.x) {
-      const long from = start(step) + pack * long(sizeof(Pack)), count = left(rank, from), at = rank * share + from;
+      const long from = start(step) + pack * long(sizeof(Pack)), count = left(rank, from),
+                 at = rank * share + from;
       if (count <= 0) break;
       const Pack own = wb::load_bytes(x + at, count);
       Reduction<Pack> reduction;
@@ -47,7 +51,8 @@ reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, 
 #pragma unroll
         for (int i = 0; i < HALF; ++i) {
           terms[i] = own;
-          if (first + i < size && first + i != rank) terms[i] = comm.load(slot(false, step, first + i) + pack);
+          if (first + i < size && first + i != rank)
+            terms[i] = comm.load(slot(false, step, first + i) + pack);
         }
 #pragma unroll
         for (int i = 0; i < HALF; ++i)
@@ -57,7 +62,8 @@ reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, 
       wb::store_bytes(out + (delivery == KEPT ? from : at), result, count);
       if (delivery == KEPT) continue;
       // A peer that has met us in this call is done with its output, and has sent these bytes.
-      const auto to = delivery == DIRECT ? (comm.registered<char>() + offset + at).as<Pack>() : slot(true, step, rank) + pack;
+      const auto to = delivery == DIRECT ? (comm.registered<char>() + offset + at).as<Pack>()
+                                         : slot(true, step, rank) + pack;
       for (int i = 1; i < size; ++i) comm.store((rank + i) % size, to, result);
     }
   };

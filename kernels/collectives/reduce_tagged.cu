@@ -7,12 +7,15 @@
 #include "collectives/combine.cuh"
 #include "collectives/tagged.cuh"
 
-__global__ void __launch_bounds__(512, 1)
-reduce_tagged(wb::Launch launch, const char* x, char* out, int out_bytes, int op, bool scatter) {
+__global__ void __launch_bounds__(512, 1) reduce_tagged(wb::Launch launch, const char* x, char* out,
+                                                        int out_bytes, int op, bool scatter) {
   const int size = launch.size(), rank = launch.rank();
-  const int units = wb::ceil_div<int>(out_bytes, UNIT_BYTES), unit = blockIdx.x * blockDim.x + threadIdx.x;
+  const int units = wb::ceil_div<int>(out_bytes, UNIT_BYTES),
+            unit = blockIdx.x * blockDim.x + threadIdx.x;
   const long offset = unit * UNIT_BYTES, bytes = out_bytes - offset;
-  const auto term_for = [&](int peer) { return load_unit(x + (scatter ? peer * out_bytes : 0) + offset, bytes); };
+  const auto term_for = [&](int peer) {
+    return load_unit(x + (scatter ? peer * out_bytes : 0) + offset, bytes);
+  };
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
@@ -26,7 +29,8 @@ reduce_tagged(wb::Launch launch, const char* x, char* out, int out_bytes, int op
     if (out_bytes % UNIT_BYTES == 0 && wb::u64(x) % UNIT_BYTES == 0) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        terms[i] = reinterpret_cast<const wb::u64*>(x)[(scatter ? min(first + i, size - 1) * units : 0) + unit];
+        terms[i] = reinterpret_cast<const wb::u64*>(
+            x)[(scatter ? min(first + i, size - 1) * units : 0) + unit];
     } else {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) terms[i] = term_for(min(first + i, size - 1));
@@ -49,9 +53,9 @@ reduce_tagged(wb::Launch launch, const char* x, char* out, int out_bytes, int op
     });
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (first + i < size) reduction.take(op, first + i == 0, first + i == rank ? own : untag(packs[i]));
+      if (first + i < size)
+        reduction.take(op, first + i == 0, first + i == rank ? own : untag(packs[i]));
   }
-  comm.look_for_greetings();
   if (bytes > 0) store_unit(out + offset, reduction.result(op, size), bytes);
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

@@ -13,7 +13,8 @@ struct Rows {
 // A pattern moves rows. With even parts a row is the whole part, as the host sizes it.
 struct Routes {
   int pattern, root, rank;
-  // For each peer, the row at which what we send it ends, and above that the same for what it sends.
+  // For each peer, the row at which what we send it ends, and above that the same for what it
+  // sends.
   wb::List<wb::u64> ends;
 
   __device__ __forceinline__ Rows listed(int peer, int shift) const {
@@ -23,12 +24,14 @@ struct Routes {
 
   __device__ __forceinline__ Rows to(int peer) const {
     if (pattern == UNEVEN) return listed(peer, 0);
-    return {pattern == ALL_TO_ALL ? peer : 0, pattern != BROADCAST || (rank == root && peer != root)};
+    return {pattern == ALL_TO_ALL ? peer : 0,
+            pattern != BROADCAST || (rank == root && peer != root)};
   }
 
   __device__ __forceinline__ Rows from(int peer) const {
     if (pattern == UNEVEN) return listed(peer, 32);
-    return {pattern == BROADCAST ? 0 : peer, pattern != BROADCAST || (peer == root && rank != root)};
+    return {pattern == BROADCAST ? 0 : peer,
+            pattern != BROADCAST || (peer == root && rank != root)};
   }
 };
 
@@ -56,6 +59,7 @@ struct Tensors {
       if (unit < count) break;
       unit -= count;
     }
-    return {t, rows.first * row_bytes[t] + unit * unit_bytes, rows.count * row_bytes[t] - unit * unit_bytes};
+    return {t, rows.first * row_bytes[t] + unit * unit_bytes,
+            rows.count * row_bytes[t] - unit * unit_bytes};
   }
 };

@@ -26,7 +26,8 @@ struct Run {
       for (int i = 0; i < DEPTH; ++i) held[i] = reinterpret_cast<const Pack*>(from)[pack(i)];
     } else {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i) held[i] = wb::load_bytes(from + pack(i) * sizeof(Pack), left(i));
+      for (int i = 0; i < DEPTH; ++i)
+        held[i] = wb::load_bytes(from + pack(i) * sizeof(Pack), left(i));
     }
   }
 
@@ -36,7 +37,8 @@ struct Run {
       for (int i = 0; i < DEPTH; ++i) reinterpret_cast<Pack*>(to)[pack(i)] = held[i];
     } else {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i) wb::store_bytes(to + pack(i) * sizeof(Pack), held[i], left(i));
+      for (int i = 0; i < DEPTH; ++i)
+        wb::store_bytes(to + pack(i) * sizeof(Pack), held[i], left(i));
     }
   }
 
@@ -47,7 +49,8 @@ struct Run {
       if (left(i) > 0) held[i] = comm.load(from + pack(i));
   }
 
-  __device__ __forceinline__ void put(const wb::Comm& comm, int peer, wb::Symmetric<Pack> to) const {
+  __device__ __forceinline__ void put(const wb::Comm& comm, int peer,
+                                      wb::Symmetric<Pack> to) const {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i)
       if (left(i) > 0) comm.store(peer, to + pack(i), held[i]);

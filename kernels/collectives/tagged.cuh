@@ -21,7 +21,8 @@ __device__ __forceinline__ wb::u64 untag(const Pack& pack) {
 
 // Up to 8 of the `bytes` bytes at any address.
 __device__ __forceinline__ wb::u64 load_unit(const char* from, long bytes) {
-  if (bytes >= UNIT_BYTES && wb::u64(from) % UNIT_BYTES == 0) return *reinterpret_cast<const wb::u64*>(from);
+  if (bytes >= UNIT_BYTES && wb::u64(from) % UNIT_BYTES == 0)
+    return *reinterpret_cast<const wb::u64*>(from);
   const Pack pack = wb::load_bytes(from, min(bytes, UNIT_BYTES));
   return wb::u64(pack.word[1]) << 32 | pack.word[0];
 }

@@ -93,10 +93,13 @@ __device__ __forceinline__ Pack sum_over_ranks(const wb::Comm& comm, wb::Symmetr
     Pack packs[BATCH];
 #pragma unroll
     for (Pack& pack : packs) pack = own;
-    comm.receive(packs, [&](int i) WB_LAMBDA {
-      const int peer = first + i;
-      return wb::Expected{peer < comm.size() && peer != kept ? peer : -1, from + peer * 32};
-    }, site);
+    comm.receive(
+        packs,
+        [&](int i) WB_LAMBDA {
+          const int peer = first + i;
+          return wb::Expected{peer < comm.size() && peer != kept ? peer : -1, from + peer * 32};
+        },
+        site);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       if (first + i >= comm.size()) break;

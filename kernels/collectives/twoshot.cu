@@ -1,5 +1,5 @@
-// Two-shot all-reduce: each run of 32 packs has an owner, which adds it up and sends the sum to all.
-// Runs go to the ranks in turn, so all have work even when there is one token.
+// Two-shot all-reduce: each run of 32 packs has an owner, which adds it up and sends the sum to
+// all. Runs go to the ranks in turn, so all have work even when there is one token.
 //
 // Buffer on each rank:  terms [owned run][source rank][pack],  then sums [pack]
 // The data is its own flag, and its reader empties the place again. That place is next written two
@@ -7,9 +7,9 @@
 #include "collectives/tiles.cuh"
 
 __global__ void __launch_bounds__(512, 1)
-all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
-                   T* residual_out, int elements, int hidden, float eps, float weight_bias,
-                   int walk, bool aligned, bool fused, bool multicast, int term_packs) {
+    all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
+                       T* residual_out, int elements, int hidden, float eps, float weight_bias,
+                       int walk, bool aligned, bool fused, bool multicast, int term_packs) {
   const Message message{elements, hidden, walk, aligned};
   Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
 
@@ -66,7 +66,6 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
     const auto operands = epilogue.load(tile);
     reduce(tile, next);
     gather(tile, next);
-    comm.look_for_greetings();
     if (message.has(0)) epilogue.finish(0, next, operands);
   } else {
     comm.greet();
@@ -79,7 +78,6 @@ all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* we
       reduce(message.tile(step + 1), scattered);
       if (step >= 0) {
         gather(message.tile(step), reduced);
-        if (step == 0) comm.look_for_greetings();
         epilogue.finish(step, reduced, operands);
       }
       reduced = scattered;

@@ -1,6 +1,7 @@
 // One call of a collective: its epoch, its greeting, and waits that end.
 //
-// Header on each rank:  [epoch][calls begun][a peer failed][we failed][greetings: epoch % 2][source][flags]
+// Header on each rank:  [epoch][calls begun][a peer failed][we failed][greetings: epoch %
+// 2][source][flags]
 //
 // A rank greets every peer with the epoch and the call's signature, and it does not
 // leave before it has every peer's greeting. So a peer is at most one call ahead, and a greeting
@@ -51,20 +52,20 @@ class Call : public Launch {
   // A fence after it orders those launches ahead of what this thread does next.
   WB_VERB void wait_for_greeting(int peer, Site site = {}) const {
     u64 heard;
-    wait_until(peer, [&]() WB_LAMBDA {
-      heard = load<Order::relaxed>(greeting_from(peer), self());
-      return u32(heard) == u32(greeting());
-    }, site);
+    wait_until(
+        peer,
+        [&]() WB_LAMBDA {
+          heard = load<Order::relaxed>(greeting_from(peer), self());
+          return u32(heard) == u32(greeting());
+        },
+        site);
     if (u32(heard) == u32(greeting()) && heard != greeting())
       fail(*this, Reason::mismatch, peer, heard >> 32, site);
   }
 
   // Fails the call, for a disagreement with `peer` that the signature cannot show.
-  WB_VERB void disagree_with(int peer, Site site = {}) const { fail(*this, Reason::mismatch, peer, 0, site); }
-
-  // Starts the load that leave() would otherwise wait for. Best called once data has arrived.
-  WB_VERB void look_for_greetings() {
-    if (blockIdx.x == 0 && threadIdx.x < size()) seen = load<Order::relaxed>(greeting_from(threadIdx.x), self());
+  WB_VERB void disagree_with(int peer, Site site = {}) const {
+    fail(*this, Reason::mismatch, peer, 0, site);
   }
 
   // Every thread calls this once, last.
@@ -74,13 +75,20 @@ class Call : public Launch {
     if (blockIdx.x != 0) return;
 #pragma unroll 1
     for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
-      if (peer != rank() && (peer != threadIdx.x || seen != greeting())) wait_for_greeting(peer, site);
+      if (peer != rank() && (peer != threadIdx.x || seen != greeting()))
+        wait_for_greeting(peer, site);
     // Another launch of this group had begun the same epoch, and not yet left it.
     if (threadIdx.x == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
   }
 
  protected:
   u64 clock;  // the epoch, still in the top bits
+
+  // Rides along with a poll for data, which saves leave() a trip to memory of its own.
+  WB_VERB void look_for_greetings() const {
+    if (blockIdx.x == 0 && threadIdx.x < size())
+      seen = load<Order::relaxed>(greeting_from(threadIdx.x), self());
+  }
 
   template <class Ready, class Late>
   WB_VERB void poll(Ready ready, Late late_peer, Site site) const {
@@ -103,7 +111,8 @@ class Call : public Launch {
   }
 
  private:
-  u64 begun = 0, seen = 0;
+  u64 begun = 0;
+  mutable u64 seen = 0;
 
   // Odd, so that a fresh header holds no greeting.
   WB_VERB u64 greeting() const { return group.signature << 32 | (epoch() * 2 + 1); }
@@ -118,7 +127,8 @@ class Call : public Launch {
                    u32(call.group.signature), theirs, site);
 #pragma unroll 1
     for (int other = 0; other < call.size(); ++other)
-      if (other != call.rank()) store<Order::relaxed>(call.header(PEER_FAILED), call.in_world(other), 1ull);
+      if (other != call.rank())
+        store<Order::relaxed>(call.header(PEER_FAILED), call.in_world(other), 1ull);
   }
 
   WB_COLD static bool must_give_up(Call call, int peer, u64 since, Site site) {
@@ -130,14 +140,16 @@ class Call : public Launch {
     for (int other = call.size() - 1; other >= 0 && reason != Reason::mismatch; --other) {
       if (other == call.rank()) continue;
       const u64 heard = load<Order::relaxed>(call.greeting_from(other), call.self());
-      const bool is_ahead = heard != 0 && int(u32(heard) - u32(call.greeting())) > 0;  // it gave up first
+      const bool is_ahead =
+          heard != 0 && int(u32(heard) - u32(call.greeting())) > 0;  // it gave up first
       if (heard == call.greeting() || is_ahead) continue;
       peer = other;
       theirs = heard >> 32;
       if (u32(heard) == u32(call.greeting())) reason = Reason::mismatch;
     }
     const bool expired = has_passed(since, call.group.timeout);
-    if (reason == Reason::mismatch || expired || load<Order::relaxed>(call.header(PEER_FAILED), call.self())) {
+    if (reason == Reason::mismatch || expired ||
+        load<Order::relaxed>(call.header(PEER_FAILED), call.self())) {
       if (reason == Reason::timeout && !expired) reason = Reason::peer_failed;
       fail(call, reason, peer, theirs, site);
       return true;

@@ -35,7 +35,8 @@ WB_VERB void cluster_sync() {
 // Every lane gets the same bits.
 WB_VERB float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0u, value, distance);
   return value;
 }
 
@@ -51,8 +52,10 @@ class ClusterSum {
   WB_VERB ClusterSum() {
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
     if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;"
-                   :: "r"(shared_address(&board().arrived[threadIdx.x])) : "memory");
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;" ::"r"(
+              shared_address(&board().arrived[threadIdx.x]))
+          : "memory");
     }
     cluster_sync();  // every block's mbarriers exist before a neighbour signals them
 #endif
@@ -94,7 +97,9 @@ class ClusterSum {
     cluster_sync();  // every warp's sum is in every block before any is read
   }
 #elif defined(WB_HOPPER) && WB_CLUSTER > 1
-  WB_VERB static u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+  WB_VERB static u32 shared_address(const void* pointer) {
+    return __cvta_generic_to_shared(pointer);
+  }
 
   WB_VERB void hand_over(float* slot, float sum, int lane, int warps) {
     const u32 arrived = shared_address(&board().arrived[round % 2]);
@@ -103,19 +108,24 @@ class ClusterSum {
           "{ .reg .u32 slot, arrived;\n"
           "  mapa.shared::cluster.u32 slot, %0, %2;\n"
           "  mapa.shared::cluster.u32 arrived, %1, %2;\n"
-          "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [arrived]; }"
-          :: "r"(shared_address(slot)), "r"(arrived), "r"(lane), "f"(sum) : "memory");
+          "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [arrived]; "
+          "}" ::"r"(shared_address(slot)),
+          "r"(arrived), "r"(lane), "f"(sum)
+          : "memory");
     }
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;"
-                   :: "r"(arrived), "r"(warps * 4) : "memory");
+      asm volatile(
+          "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;" ::"r"(arrived),
+          "r"(warps * 4)
+          : "memory");
     }
     // Needs no deadline: the cluster's warps all get here, since their own waits are bounded.
     asm volatile(
         "{ .reg .pred done;\n"
         "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "  @!done bra again; }"
-        :: "r"(arrived), "r"(round / 2 % 2) : "memory");
+        "  @!done bra again; }" ::"r"(arrived),
+        "r"(round / 2 % 2)
+        : "memory");
   }
 #else
   WB_VERB void hand_over(float* slot, float sum, int lane, int) {

@@ -44,28 +44,28 @@ class Comm : public detail::Call {
   // Copies `count` elements to `peer`. They may land late, and in any order, until a signal.
   template <class T>
   WB_VERB void put(int peer, Symmetric<T> to, const T* from, long count) const {
-    copy<T>(u64(from) | to.offset, count, [&](auto unit, long i) WB_LAMBDA {
-      return reinterpret_cast<const decltype(unit)*>(from)[i];
-    }, [&](auto value, long i) WB_LAMBDA {
-      store(peer, to.template as<decltype(value)>() + i, value);
-    });
+    copy<T>(
+        u64(from) | to.offset, count,
+        [&](auto unit, long i)
+            WB_LAMBDA { return reinterpret_cast<const decltype(unit)*>(from)[i]; },
+        [&](auto value, long i)
+            WB_LAMBDA { store(peer, to.template as<decltype(value)>() + i, value); });
   }
 
   // Copies `count` elements out of this rank's workspace.
   template <class T>
   WB_VERB void get(T* to, Symmetric<T> from, long count) const {
-    copy<T>(u64(to) | from.offset, count, [&](auto unit, long i) WB_LAMBDA {
-      return load(from.template as<decltype(unit)>() + i);
-    }, [&](auto value, long i) WB_LAMBDA {
-      reinterpret_cast<decltype(value)*>(to)[i] = value;
-    });
+    copy<T>(
+        u64(to) | from.offset, count,
+        [&](auto unit, long i) WB_LAMBDA { return load(from.template as<decltype(unit)>() + i); },
+        [&](auto value, long i) WB_LAMBDA { reinterpret_cast<decltype(value)*>(to)[i] = value; });
   }
 
   // Tells the block with the same index on `peer` that all that this block did so far is done.
   // Steps count up within a call, below 2^20; each channel counts by itself.
   WB_VERB void signal(int peer, int step = 0, int channel = 0) const {
-    __syncthreads();  // the whole block's accesses come before the release
-    if (threadIdx.x == 0) raise<Order::release>(peer, step, channel);
+    in_world(peer);  // which the emulator checks
+    signal_where(step, channel, [&](int other) WB_LAMBDA { return other == peer; });
   }
 
   // Returns once `peer` has signalled `step` or a later one. What it did before that signal comes
@@ -78,9 +78,7 @@ class Comm : public detail::Call {
   // Signals every peer for which involved(peer) holds, all at once.
   template <class Involved = Everyone>
   WB_VERB void signal_peers(int step = 0, Involved involved = {}) const {
-    __syncthreads();  // the whole block's accesses come before the releases
-    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
-      if (peer != rank() && involved(peer)) raise<Order::release>(peer, step);
+    signal_where(step, 0, [&](int peer) WB_LAMBDA { return peer != rank() && involved(peer); });
   }
 
   // Signals them and waits for them.
@@ -116,10 +114,14 @@ class Comm : public detail::Call {
 
   template <Order ORDER>
   WB_VERB void wait_for_flag(int peer, int step = 0, int channel = 0, Site site = {}) const {
-    wait_until(peer, [&]() WB_LAMBDA {
-      const u64 raised = load<ORDER>(flag(peer, channel));
-      return raised != 0 && raised - (clock + 1 + step) < 2 * detail::TICK;  // or in the next call
-    }, site);
+    wait_until(
+        peer,
+        [&]() WB_LAMBDA {
+          const u64 raised = load<ORDER>(flag(peer, channel));
+          return raised != 0 &&
+                 raised - (clock + 1 + step) < 2 * detail::TICK;  // or in the next call
+        },
+        site);
   }
 
   // Sends floats that are their own flag: no fence, one hop. A word of zero has not arrived, so a
@@ -148,6 +150,7 @@ class Comm : public detail::Call {
   WB_VERB void receive(Pack (&packs)[N], Where expected, Site site = {}) const {
     const auto all_arrived = [&]() WB_LAMBDA {
       bool all = true;
+      look_for_greetings();
 #pragma unroll
       for (int i = 0; i < N; ++i)
         if (expected(i).peer >= 0) packs[i] = load<Order::relaxed>(expected(i).at);
@@ -169,10 +172,16 @@ class Comm : public detail::Call {
   }
 
  private:
+  template <class Chosen>
+  WB_VERB void signal_where(int step, int channel, Chosen chosen) const {
+    __syncthreads();  // the whole block's accesses come before the releases
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
+      if (chosen(peer)) raise<Order::release>(peer, step, channel);
+  }
+
   template <class T>
   WB_VERB Symmetric<T> half(int which) const {
-    const long bytes = group.workspace.bytes / 2;
-    return part_of<T>(group.workspace, which ? bytes : 0, bytes);
+    return part_of<T>(group.workspace, which ? group.workspace.bytes / 2 : 0, group.buffer_bytes);
   }
 
   WB_VERB Symmetric<u64> flag(int source, int channel) const {

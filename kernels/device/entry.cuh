@@ -8,9 +8,9 @@
 #define WB_ENTRY(name, ...) \
   extern "C" __attribute__((visibility("default"))) void wb_entry(const wb::Parameters& parameters)
 #else
-#define WB_ENTRY(name, ...) \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name( \
-      const __grid_constant__ wb::Parameters parameters)
+#define WB_ENTRY(name, ...)                                 \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
+      name(const __grid_constant__ wb::Parameters parameters)
 #endif
 
 namespace wb::detail {
@@ -29,7 +29,8 @@ WB_VERB void run_launch(const Parameters& parameters, Site, Kernel kernel) {
   const RankParameters& own = parameters.ranks[WB_LOCAL_RANKS > 1 ? blockIdx.z : 0];
   hold_back(own.delay);
 #ifdef WB_TIMELINE
-  if (threadIdx.x == 0) pen() = {static_cast<Mark*>(as_pointer(own.timeline)) + blockIdx.x * MARKS, 0};
+  if (threadIdx.x == 0)
+    pen() = {static_cast<Mark*>(as_pointer(own.timeline)) + blockIdx.x * MARKS, 0};
 #endif
   phase("start");
   Launch launch(parameters.group, own);

@@ -19,7 +19,9 @@ struct Failures {
   alignas(64) Failure of_rank[64];  // by rank in the world
 };
 
-WB_COLD bool any_failure(u64 failures) { return reinterpret_cast<volatile Failures*>(failures)->any; }
+WB_COLD bool any_failure(u64 failures) {
+  return reinterpret_cast<volatile Failures*>(failures)->any;
+}
 
 WB_COLD void record_failure(u64 failures, int slot, Reason reason, int rank, int peer, u32 ours,
                             u32 theirs, Site site) {

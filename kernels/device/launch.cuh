@@ -12,13 +12,14 @@ struct GroupParameters {
   u64 timeout;       // nanoseconds
   u64 failures;      // address of the Failures, in host memory
   u64 has_room;      // whether a PDL successor fits beside this launch
+  u64 buffer_bytes;  // what the call asked for, of each half of the workspace
   Window header, workspace, registered;
 };
 
 struct RankParameters {
   u64 rank, first;
-  u64 delay;     // nanoseconds
-  u64 timeline;  // address of this rank's marks
+  u64 delay;                    // nanoseconds
+  u64 timeline;                 // address of this rank's marks
   u64 arguments[WB_ARGUMENTS];  // a word for each, then the items of the lists
 };
 
@@ -40,7 +41,8 @@ class Comm;
 // The first parameter of a kernel that opens and closes its call itself, to overlap work with that.
 class Launch {
  public:
-  WB_VERB Launch(const GroupParameters& group, const RankParameters& own) : group(group), own(own) {}
+  WB_VERB Launch(const GroupParameters& group, const RankParameters& own)
+      : group(group), own(own) {}
 
   WB_VERB int rank() const { return int(own.rank); }
   WB_VERB int size() const {

@@ -56,8 +56,12 @@ WB_VERB void multicast(Symmetric<Pack> at, int ranks, const Pack& pack) {
   if (!at.window->multicast) wb_trap("multicasts in a world without multicast");
   for (int owner = 0; owner < ranks; ++owner) store<Order::relaxed>(at, owner, pack);
 }
-WB_VERB void add(Symmetric<u64> at, int owner, u64 amount) { wb_update(place(at, owner), true, amount); }
-WB_VERB u64 exchange(Symmetric<u64> at, int owner, u64 value) { return wb_update(place(at, owner), false, value); }
+WB_VERB void add(Symmetric<u64> at, int owner, u64 amount) {
+  wb_update(place(at, owner), true, amount);
+}
+WB_VERB u64 exchange(Symmetric<u64> at, int owner, u64 value) {
+  return wb_update(place(at, owner), false, value);
+}
 
 #else
 
@@ -74,7 +78,8 @@ WB_VERB T load(Symmetric<T> at, int) {
     Pack pack;  // spelled out, or the compiler may split it
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
-                 : "l"(from) : "memory");
+                 : "l"(from)
+                 : "memory");
     return bit_cast<T>(pack);
   } else if constexpr (ORDER == Order::plain) {
     return *pointer<T>(from);
@@ -83,29 +88,28 @@ WB_VERB T load(Symmetric<T> at, int) {
     Pack pack;
     asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
-                 : "l"(from) : "memory");
+                 : "l"(from)
+                 : "memory");
     return bit_cast<T>(pack);
   } else if constexpr (sizeof(T) == 8) {
     u64 bits;
     if constexpr (ORDER == Order::acquire)
       asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(bits) : "l"(from) : "memory");
-    else
-      asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(bits) : "l"(from) : "memory");
+    else asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(bits) : "l"(from) : "memory");
     return bit_cast<T>(bits);
   } else {
     u32 bits;
     if constexpr (ORDER == Order::acquire)
       asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
-    else
-      asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+    else asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
     return bit_cast<T>(bits);
   }
 }
 
 WB_VERB void store_pack(u64 to, const Pack& pack) {
-  asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};"
-               :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
-                  "l"(to) : "memory");
+  asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(pack.word[0]), "r"(pack.word[1]),
+               "r"(pack.word[2]), "r"(pack.word[3]), "l"(to)
+               : "memory");
 }
 
 template <Order ORDER, class T>
@@ -118,40 +122,42 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   } else if constexpr (sizeof(T) == 16) {
     static_assert(ORDER == Order::relaxed, "a pack is four words, and cannot be a flag");
     const Pack pack = bit_cast<Pack>(value);
-    asm volatile("st.relaxed.sys.global.v4.u32 [%4], {%0, %1, %2, %3};"
-                 :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
-                    "l"(to) : "memory");
+    asm volatile("st.relaxed.sys.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(pack.word[0]),
+                 "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to)
+                 : "memory");
   } else if constexpr (sizeof(T) == 8) {
     const u64 bits = bit_cast<u64>(value);
     if constexpr (ORDER == Order::release)
-      asm volatile("st.release.sys.global.u64 [%1], %0;" :: "l"(bits), "l"(to) : "memory");
-    else
-      asm volatile("st.relaxed.sys.global.u64 [%1], %0;" :: "l"(bits), "l"(to) : "memory");
+      asm volatile("st.release.sys.global.u64 [%1], %0;" ::"l"(bits), "l"(to) : "memory");
+    else asm volatile("st.relaxed.sys.global.u64 [%1], %0;" ::"l"(bits), "l"(to) : "memory");
   } else {
     const u32 bits = bit_cast<u32>(value);
     if constexpr (ORDER == Order::release)
-      asm volatile("st.release.sys.global.u32 [%1], %0;" :: "r"(bits), "l"(to) : "memory");
-    else
-      asm volatile("st.relaxed.sys.global.u32 [%1], %0;" :: "r"(bits), "l"(to) : "memory");
+      asm volatile("st.release.sys.global.u32 [%1], %0;" ::"r"(bits), "l"(to) : "memory");
+    else asm volatile("st.relaxed.sys.global.u32 [%1], %0;" ::"r"(bits), "l"(to) : "memory");
   }
 }
 
-// Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's store.
+// Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's
+// store.
 WB_VERB void clear_received(Symmetric<Pack> at, int) { store_pack(at.here, Pack{}); }
 
 WB_VERB void multicast(Symmetric<Pack> at, int, const Pack& pack) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3};"
-               :: "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
-                  "l"(at.window->multicast + at.offset) : "memory");
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3};" ::"r"(pack.word[0]),
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
+               "l"(at.window->multicast + at.offset)
+               : "memory");
 #endif
 }
 
 // Both are relaxed atomics.
 WB_VERB void add(Symmetric<u64> at, int, u64 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" :: "l"(at.here), "l"(amount) : "memory");
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(at.here), "l"(amount) : "memory");
 }
-WB_VERB u64 exchange(Symmetric<u64> at, int, u64 value) { return atomicExch(pointer<u64>(at.here), value); }
+WB_VERB u64 exchange(Symmetric<u64> at, int, u64 value) {
+  return atomicExch(pointer<u64>(at.here), value);
+}
 
 #endif
 

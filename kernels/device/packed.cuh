@@ -12,7 +12,8 @@ struct alignas(16) Pack {
 #ifndef WB_EMULATED
   // Word by word, since NVRTC 13.0 can loop forever on copies of the struct as a whole. Memory
   // still sees one access.
-  WB_VERB Pack(const Pack& other) : Pack(other.word[0], other.word[1], other.word[2], other.word[3]) {}
+  WB_VERB Pack(const Pack& other)
+      : Pack(other.word[0], other.word[1], other.word[2], other.word[3]) {}
   WB_VERB Pack& operator=(const Pack& other) {
     const u32 a = other.word[0], b = other.word[1], c = other.word[2], d = other.word[3];
     word[0] = a, word[1] = b, word[2] = c, word[3] = d;
@@ -50,10 +51,20 @@ WB_VERB u32 narrow(const __half*, const float* from) {
   return bit_cast<u32>(__floats2half2_rn(from[0], from[1]));
 }
 
-template <int BYTES> struct Unsigned;
-template <> struct Unsigned<1> { using type = uint8_t; };
-template <> struct Unsigned<2> { using type = uint16_t; };
-template <> struct Unsigned<4> { using type = u32; };
+template <int BYTES>
+struct Unsigned;
+template <>
+struct Unsigned<1> {
+  using type = uint8_t;
+};
+template <>
+struct Unsigned<2> {
+  using type = uint16_t;
+};
+template <>
+struct Unsigned<4> {
+  using type = u32;
+};
 
 }  // namespace detail
 
@@ -61,7 +72,8 @@ template <class T>
 WB_VERB Floats<T> to_floats(const Pack& pack) {
   Floats<T> floats;
 #pragma unroll
-  for (int w = 0; w < 4; ++w) detail::widen((T*)nullptr, pack.word[w], floats.at + w * (4 / sizeof(T)));
+  for (int w = 0; w < 4; ++w)
+    detail::widen((T*)nullptr, pack.word[w], floats.at + w * (4 / sizeof(T)));
   return floats;
 }
 
@@ -70,7 +82,8 @@ template <class T>
 WB_VERB Pack to_pack(const Floats<T>& floats) {
   Pack pack;
 #pragma unroll
-  for (int w = 0; w < 4; ++w) pack.word[w] = detail::narrow((T*)nullptr, floats.at + w * (4 / sizeof(T)));
+  for (int w = 0; w < 4; ++w)
+    pack.word[w] = detail::narrow((T*)nullptr, floats.at + w * (4 / sizeof(T)));
   return pack;
 }
 

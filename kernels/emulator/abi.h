@@ -23,7 +23,8 @@ void* wb_shared_of_block(void* ours, int block_in_cluster);
 int wb_sync_block(int vote);  // returns how many threads voted
 void wb_sync_cluster();
 void wb_sync_warp(unsigned mask);
-unsigned long long wb_shuffle(unsigned mask, unsigned long long value, int source, unsigned* ballot);
+unsigned long long wb_shuffle(unsigned mask, unsigned long long value, int source,
+                              unsigned* ballot);
 
 void wb_wait_for_predecessor();
 void wb_release_successor();

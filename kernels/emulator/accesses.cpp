@@ -20,7 +20,8 @@ Block* first_of_cluster(const Thread& thread) {
 SharedArray& shared_array(Block& block, const void* key, uint64_t bytes) {
   for (SharedArray& array : block.shared)
     if (array.key == key) return array;
-  // The slack keeps an overrun out of the next array. It starts as NaN, as nothing clears it on a GPU.
+  // The slack keeps an overrun out of the next array. It starts as NaN, as nothing clears it on a
+  // GPU.
   std::unique_ptr<char[]> storage(new char[bytes + 512]);
   std::memset(storage.get(), 0xff, bytes + 512);
   const uint64_t begin = (uint64_t(storage.get()) + 255) / 128 * 128;
@@ -39,7 +40,8 @@ bool in_library(const Launch& launch, uint64_t address) {
   static uint64_t last_page, last_library;
   if (address / 4096 == last_page && launch.library == last_library) return true;
   Dl_info found;
-  if (!dladdr(reinterpret_cast<void*>(address), &found) || uint64_t(found.dli_fbase) != launch.library)
+  if (!dladdr(reinterpret_cast<void*>(address), &found) ||
+      uint64_t(found.dli_fbase) != launch.library)
     return false;
   last_page = address / 4096;
   last_library = launch.library;
@@ -55,20 +57,23 @@ void touch(Thread& thread, Kind kind, Order order, uint64_t address, uint64_t by
   if (!in_tensor && !shared) {
     if (bytes == 0 || in_library(launch, address)) return;
     fault(std::string(kind == Kind::read ? "reads " : "writes ") + std::to_string(bytes) +
-          " bytes out of bounds of its rank's tensors and its shared memory", address);
+              " bytes out of bounds of its rank's tensors and its shared memory",
+          address);
   }
   if (in_tensor) require_predecessor(thread);
   if (kind == Kind::write && order == Order::plain) *machine->job.progress += 1;
   if (order != Order::plain) give_way();  // it may be spinning
   else if (thread.polled.empty()) perhaps_give_way();
-  log(thread, access_event(kind, order, in_tensor ? Space::tensor : Space::shared, launch.rank, address, bytes));
+  log(thread, access_event(kind, order, in_tensor ? Space::tensor : Space::shared, launch.rank,
+                           address, bytes));
 }
 
 inline void hook(Kind kind, Order order, const void* pointer, uint64_t bytes, uint64_t code) {
   Thread& thread = *machine->current;
   const uint64_t address = uint64_t(pointer);
   const wb_range& parameters = thread.launch->parameters;
-  if (thread.fiber->holds(address) || within(address, bytes, parameters.begin, parameters.end)) return;
+  if (thread.fiber->holds(address) || within(address, bytes, parameters.begin, parameters.end))
+    return;
   touch(called_from(code), kind, order, address, bytes);
 }
 
@@ -79,13 +84,19 @@ using namespace emulator;
 
 #define WB_HOOK(name, kind, order, bytes) \
   WB_EXPORT void name(void* address) { hook(Kind::kind, Order::order, address, bytes, WB_CALLER); }
-#define WB_HOOKS(prefix, order, bytes)                  \
+#define WB_HOOKS(prefix, order, bytes)                      \
   WB_HOOK(__tsan_##prefix##read##bytes, read, order, bytes) \
   WB_HOOK(__tsan_##prefix##write##bytes, write, order, bytes)
-#define WB_ALL_HOOKS(bytes)                                               \
-  WB_HOOKS(, plain, bytes) WB_HOOKS(unaligned_, plain, bytes)             \
-  WB_HOOKS(volatile_, relaxed, bytes) WB_HOOKS(unaligned_volatile_, relaxed, bytes)
-WB_ALL_HOOKS(1) WB_ALL_HOOKS(2) WB_ALL_HOOKS(4) WB_ALL_HOOKS(8) WB_ALL_HOOKS(16)
+#define WB_ALL_HOOKS(bytes)           \
+  WB_HOOKS(, plain, bytes)            \
+  WB_HOOKS(unaligned_, plain, bytes)  \
+  WB_HOOKS(volatile_, relaxed, bytes) \
+  WB_HOOKS(unaligned_volatile_, relaxed, bytes)
+WB_ALL_HOOKS(1)
+WB_ALL_HOOKS(2)
+WB_ALL_HOOKS(4)
+WB_ALL_HOOKS(8)
+WB_ALL_HOOKS(16)
 
 WB_EXPORT void __tsan_init() {}
 WB_EXPORT void __tsan_read_range(void* address, long bytes) {
@@ -117,7 +128,8 @@ WB_EXPORT void wb_before_atomic(void* address, unsigned bytes) {
 
 WB_EXPORT void* wb_shared(const void* key, unsigned long bytes) {
   Thread& thread = *machine->current;
-  return reinterpret_cast<void*>(shared_array(*thread.block, key, key ? bytes : thread.launch->shared_bytes).begin);
+  return reinterpret_cast<void*>(
+      shared_array(*thread.block, key, key ? bytes : thread.launch->shared_bytes).begin);
 }
 
 WB_EXPORT void* wb_shared_of_block(void* ours, int block_in_cluster) {

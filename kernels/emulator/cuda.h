@@ -77,11 +77,26 @@ WB_VERB unsigned __ballot_sync(unsigned mask, int vote) {
 WB_VERB int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 WB_VERB int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 
-template <class T> WB_VERB T __ldg(const T* from) { return *from; }
-template <class T> WB_VERB T __ldcg(const T* from) { return *from; }
-template <class T> WB_VERB T __ldcs(const T* from) { return *from; }
-template <class T> WB_VERB void __stcg(T* to, T value) { *to = value; }
-template <class T> WB_VERB void __stcs(T* to, T value) { *to = value; }
+template <class T>
+WB_VERB T __ldg(const T* from) {
+  return *from;
+}
+template <class T>
+WB_VERB T __ldcg(const T* from) {
+  return *from;
+}
+template <class T>
+WB_VERB T __ldcs(const T* from) {
+  return *from;
+}
+template <class T>
+WB_VERB void __stcg(T* to, T value) {
+  *to = value;
+}
+template <class T>
+WB_VERB void __stcs(T* to, T value) {
+  *to = value;
+}
 
 // Fibers switch only inside the emulator's calls, so an uninstrumented update is atomic.
 template <class T, class Update>
@@ -90,12 +105,15 @@ WB_COLD T wb_apply(T* address, T operand, T compare, Update update) {
   *address = update(old, operand, compare);
   return old;
 }
-template <class T> struct wb_same { using type = T; };
+template <class T>
+struct wb_same {
+  using type = T;
+};
 
-#define WB_ATOMIC(name, result)                                          \
-  template <class T>                                                     \
-  WB_VERB T name(T* address, typename wb_same<T>::type operand) {        \
-    wb_before_atomic(address, sizeof(T));                                \
+#define WB_ATOMIC(name, result)                                                              \
+  template <class T>                                                                         \
+  WB_VERB T name(T* address, typename wb_same<T>::type operand) {                            \
+    wb_before_atomic(address, sizeof(T));                                                    \
     return wb_apply(address, operand, operand, [](T old, T value, T) { return T(result); }); \
   }
 WB_ATOMIC(atomicAdd, old + value)
@@ -103,14 +121,16 @@ WB_ATOMIC(atomicSub, old - value)
 WB_ATOMIC(atomicExch, value)
 WB_ATOMIC(atomicMin, value < old ? value : old)
 WB_ATOMIC(atomicMax, value > old ? value : old)
-WB_ATOMIC(atomicAnd, old & value)
+WB_ATOMIC(atomicAnd, old& value)
 WB_ATOMIC(atomicOr, old | value)
 WB_ATOMIC(atomicXor, old ^ value)
 WB_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 WB_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 
 template <class T>
-WB_VERB T atomicCAS(T* address, typename wb_same<T>::type compare, typename wb_same<T>::type operand) {
+WB_VERB T atomicCAS(T* address, typename wb_same<T>::type compare,
+                    typename wb_same<T>::type operand) {
   wb_before_atomic(address, sizeof(T));
-  return wb_apply(address, operand, compare, [](T old, T value, T wanted) { return old == wanted ? value : old; });
+  return wb_apply(address, operand, compare,
+                  [](T old, T value, T wanted) { return old == wanted ? value : old; });
 }

@@ -1,16 +1,35 @@
 // CUDA's scalar functions. The fast, approximate ones are exact here.
 #pragma once
 
-#define WB_UNARY(name)                                               \
-  extern "C" float name##f(float) noexcept;                          \
+#define WB_UNARY(name)                      \
+  extern "C" float name##f(float) noexcept; \
   extern "C" double name(double) noexcept;
-#define WB_BINARY(name)                                              \
-  extern "C" float name##f(float, float) noexcept;                   \
+#define WB_BINARY(name)                            \
+  extern "C" float name##f(float, float) noexcept; \
   extern "C" double name(double, double) noexcept;
-WB_UNARY(sqrt) WB_UNARY(exp) WB_UNARY(exp2) WB_UNARY(expm1) WB_UNARY(log) WB_UNARY(log2)
-WB_UNARY(log1p) WB_UNARY(sin) WB_UNARY(cos) WB_UNARY(tan) WB_UNARY(tanh) WB_UNARY(erf)
-WB_UNARY(fabs) WB_UNARY(floor) WB_UNARY(ceil) WB_UNARY(trunc) WB_UNARY(rint) WB_UNARY(round)
-WB_BINARY(pow) WB_BINARY(fmin) WB_BINARY(fmax) WB_BINARY(fmod) WB_BINARY(copysign)
+WB_UNARY(sqrt)
+WB_UNARY(exp)
+WB_UNARY(exp2)
+WB_UNARY(expm1)
+WB_UNARY(log)
+WB_UNARY(log2)
+WB_UNARY(log1p)
+WB_UNARY(sin)
+WB_UNARY(cos)
+WB_UNARY(tan)
+WB_UNARY(tanh)
+WB_UNARY(erf)
+WB_UNARY(fabs)
+WB_UNARY(floor)
+WB_UNARY(ceil)
+WB_UNARY(trunc)
+WB_UNARY(rint)
+WB_UNARY(round)
+WB_BINARY(pow)
+WB_BINARY(fmin)
+WB_BINARY(fmax)
+WB_BINARY(fmod)
+WB_BINARY(copysign)
 
 WB_VERB float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WB_VERB double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
@@ -29,11 +48,18 @@ WB_VERB bool isnan(double x) { return x != x; }
 WB_VERB bool isinf(double x) { return __builtin_isinf(x); }
 WB_VERB bool isfinite(double x) { return __builtin_isfinite(x); }
 
-template <class T> WB_VERB constexpr T abs(T x) { return x < 0 ? -x : x; }
+template <class T>
+WB_VERB constexpr T abs(T x) {
+  return x < 0 ? -x : x;
+}
 template <class A, class B>
-WB_VERB constexpr auto min(A a, B b) -> decltype(true ? +a : +b) { return b < a || a != a ? b : a; }
+WB_VERB constexpr auto min(A a, B b) -> decltype(true ? +a : +b) {
+  return b < a || a != a ? b : a;
+}
 template <class A, class B>
-WB_VERB constexpr auto max(A a, B b) -> decltype(true ? +a : +b) { return b > a || a != a ? b : a; }
+WB_VERB constexpr auto max(A a, B b) -> decltype(true ? +a : +b) {
+  return b > a || a != a ? b : a;
+}
 
 WB_VERB int __popc(unsigned x) { return __builtin_popcount(x); }
 WB_VERB int __popcll(unsigned long long x) { return __builtin_popcountll(x); }

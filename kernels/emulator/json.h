@@ -17,7 +17,9 @@ inline std::string quoted(const std::string& text) {
   return result + '"';
 }
 
-inline void append(std::string& items, const std::string& item) { items += (items.empty() ? "" : ",") + item; }
+inline void append(std::string& items, const std::string& item) {
+  items += (items.empty() ? "" : ",") + item;
+}
 
 inline std::string object(std::initializer_list<std::pair<const char*, std::string>> fields) {
   std::string items;

@@ -125,8 +125,8 @@ struct Machine {
   std::unordered_map<uint64_t, Arrival> arrivals;  // by address
   std::vector<Traffic> traffic = std::vector<Traffic>(MAX_RANKS * MAX_RANKS);
 
-  bool expired = false;       // every deadline has passed
-  std::string waits, fault;   // JSON, for the summary
+  bool expired = false;      // every deadline has passed
+  std::string waits, fault;  // JSON, for the summary
 
   uint64_t random() {  // SplitMix64
     uint64_t z = random_state += 0x9e3779b97f4a7c15;
@@ -144,7 +144,9 @@ inline Thread& called_from(uint64_t code) {
   return *machine->current;
 }
 
-inline void make_ready(Thread& thread) { machine->ranks[thread.launch->rank].ready.push_back(&thread); }
+inline void make_ready(Thread& thread) {
+  machine->ranks[thread.launch->rank].ready.push_back(&thread);
+}
 
 inline void give_way() {
   machine->current->polled.clear();

@@ -16,9 +16,10 @@ namespace {
 
 void on_signal(int number) {
   if (!machine || !machine->current) _exit(1);
-  note_fault(*machine->current, number == SIGALRM
-      ? "is still running, and was stopped; is there a loop that never ends?"
-      : std::string("crashed: ") + strsignal(number));
+  note_fault(*machine->current,
+             number == SIGALRM
+                 ? "is still running, and was stopped; is there a loop that never ends?"
+                 : std::string("crashed: ") + strsignal(number));
   write_summary();
   _exit(0);
 }
@@ -53,7 +54,8 @@ bool transfer_tensors(const wb_job& job, Transfer transfer) {
   uint64_t position = 0, address = 0;
   for (const auto& [begin, end] : ranges) {
     for (address = std::max(address, begin); address < end;) {
-      const ssize_t moved = transfer(job.tensor_file, reinterpret_cast<char*>(address), end - address, position);
+      const ssize_t moved =
+          transfer(job.tensor_file, reinterpret_cast<char*>(address), end - address, position);
       if (moved <= 0) return false;
       address += moved;
       position += moved;

@@ -94,7 +94,9 @@ void run_one(Rank& rank) {
 // may stay in flight for as long as anything else can move.
 double draw_speed() { return 1. / double(1ull << 4 * machine->below(4)); }
 
-uint32_t lateness(const Rank& rank) { return rank.queue.empty() ? 0 : rank.queue.front()->lateness; }
+uint32_t lateness(const Rank& rank) {
+  return rank.queue.empty() ? 0 : rank.queue.front()->lateness;
+}
 
 // Runs a few threads of one rank or lands a few stores. False when nothing can move.
 bool move_something(double wire_speed, uint32_t allowed_lateness) {
@@ -144,7 +146,9 @@ void note_stuck_barrier() {
 
 void require_predecessor(const Thread& thread) {
   if (!thread.after_predecessor)
-    fault("touches global memory before wait_for_predecessor(), while the launch before it may still run");
+    fault(
+        "touches global memory before wait_for_predecessor(), while the launch before it may still "
+        "run");
 }
 
 void run_to_end() {
@@ -170,7 +174,8 @@ void run_to_end() {
       wire_speed = draw_speed();
       machine->preemption = 4 << 2 * machine->below(4);
     }
-    if (move_something(wire_speed, 0) || move_something(wire_speed, machine->expired ? 2 : 1)) continue;
+    if (move_something(wire_speed, 0) || move_something(wire_speed, machine->expired ? 2 : 1))
+      continue;
     if (machine->expired) {
       note_stuck_barrier();
       break;
@@ -193,11 +198,16 @@ using namespace emulator;
 WB_EXPORT unsigned wb_index(wb_index_kind kind) {
   const Thread& thread = *machine->current;
   switch (kind) {
-    case WB_THREAD: return thread.index;
-    case WB_BLOCK: return thread.block->index;
-    case WB_THREADS: return thread.launch->threads;
-    case WB_BLOCKS: return thread.launch->blocks;
-    default: return thread.launch->local_rank;
+    case WB_THREAD:
+      return thread.index;
+    case WB_BLOCK:
+      return thread.block->index;
+    case WB_THREADS:
+      return thread.launch->threads;
+    case WB_BLOCKS:
+      return thread.launch->blocks;
+    default:
+      return thread.launch->local_rank;
   }
 }
 

@@ -32,8 +32,10 @@ void note_waits() {
       if (thread.asleep) ++counts[{launch.number, thread.peer, thread.file, thread.line}];
   for (const auto& [wait, threads] : counts) {
     const auto& [launch, peer, file, line] = wait;
-    append(machine->waits, object({{"launch", number(launch)}, {"peer", std::to_string(peer)},
-                                   {"file", quoted(file)}, {"line", number(line)},
+    append(machine->waits, object({{"launch", number(launch)},
+                                   {"peer", std::to_string(peer)},
+                                   {"file", quoted(file)},
+                                   {"line", number(line)},
                                    {"threads", number(threads)}}));
   }
 }
@@ -44,7 +46,8 @@ void write_summary() {
     const Traffic& sent = machine->traffic[pair];
     if (sent.bytes == 0) continue;
     append(traffic, "[" + number(pair / MAX_RANKS) + "," + number(pair % MAX_RANKS) + "," +
-                        number(sent.bytes) + "," + number(sent.messages) + "," + number(sent.hops) + "]");
+                        number(sent.bytes) + "," + number(sent.messages) + "," + number(sent.hops) +
+                        "]");
   }
   const std::string summary = object({{"step", number(machine->step)},
                                       {"fault", machine->fault.empty() ? "null" : machine->fault},

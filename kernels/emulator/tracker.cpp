@@ -39,7 +39,8 @@ struct TrackedLaunch {
 
   // Ids of the thread, its warp, its block and its cluster: each has its first thread's number.
   std::array<uint32_t, 4> ids(uint32_t thread) const {
-    const uint32_t block = thread / shape.threads * shape.threads, span = shape.threads * shape.cluster;
+    const uint32_t block = thread / shape.threads * shape.threads,
+                   span = shape.threads * shape.cluster;
     return {first_id + 4 * thread, first_id + 4 * (block + (thread - block) / 32 * 32) + 1,
             first_id + 4 * block + 2, first_id + 4 * (thread / span * span) + 3};
   }
@@ -56,7 +57,7 @@ struct Access {
 // The history of 16 bytes.
 struct Cell {
   std::vector<Access> accesses[2][2];  // by [writes][is ordered]
-  bool symmetric = false;           // a registered tensor is reached both ways
+  bool symmetric = false;              // a registered tensor is reached both ways
   struct Value {
     uint16_t bytes;
     uint64_t written;  // the time of the write
@@ -68,17 +69,21 @@ struct Cell {
 template <class Item>
 void forget(std::vector<Item>& items, uint16_t bytes) {
   for (Item& item : items) item.bytes &= ~bytes;
-  items.erase(std::remove_if(items.begin(), items.end(), [](const Item& item) { return !item.bytes; }), items.end());
+  items.erase(
+      std::remove_if(items.begin(), items.end(), [](const Item& item) { return !item.bytes; }),
+      items.end());
 }
 
 class Tracker {
  public:
   void feed(const wb_job& job) {
     const uint32_t first_launch = launches.size();
-    for (uint64_t i = 0; i < job.launch_count; ++i) launches.push_back({job.launches[i], 0, 0, {}, {}});
+    for (uint64_t i = 0; i < job.launch_count; ++i)
+      launches.push_back({job.launches[i], 0, 0, {}, {}});
     std::vector<Event> events(4096);
     for (off_t position = 0;;) {
-      const ssize_t got = pread(job.event_file, events.data(), events.size() * sizeof(Event), position);
+      const ssize_t got =
+          pread(job.event_file, events.data(), events.size() * sizeof(Event), position);
       if (got < ssize_t(sizeof(Event))) break;
       for (size_t i = 0; i < got / sizeof(Event); ++i, position += sizeof(Event)) {
         events[i].launch += first_launch;
@@ -96,9 +101,13 @@ class Tracker {
     std::string spans;
     for (const auto& [key, span] : activity) {
       const auto& [launch, code, kind, owner] = key;
-      append(spans, object({{"launch", number(launch)}, {"code", number(code)}, {"writes", number(kind != Kind::read)},
-                            {"owner", number(owner)}, {"address", number(span.address)},
-                            {"first", number(span.first)}, {"last", number(span.last)}}));
+      append(spans, object({{"launch", number(launch)},
+                            {"code", number(code)},
+                            {"writes", number(kind != Kind::read)},
+                            {"owner", number(owner)},
+                            {"address", number(span.address)},
+                            {"first", number(span.first)},
+                            {"last", number(span.last)}}));
     }
     text = object({{"races", "[" + races + "]"}, {"activity", "[" + spans + "]"}});
     return text.c_str();
@@ -131,11 +140,17 @@ class Tracker {
         launch_by_first_id[next_id] = event.launch;
         next_id += 4 * launch.threads.size();
         return;
-      case Kind::ordered: launch.before = finished[launch.shape.rank]; return;
-      case Kind::finish: return finish(launch);
-      case Kind::fence: return fence(launch, event);
-      case Kind::barrier: return barrier(launch, event);
-      default: break;
+      case Kind::ordered:
+        launch.before = finished[launch.shape.rank];
+        return;
+      case Kind::finish:
+        return finish(launch);
+      case Kind::fence:
+        return fence(launch, event);
+      case Kind::barrier:
+        return barrier(launch, event);
+      default:
+        break;
     }
     for (uint64_t address = event.address, end = address + event.bytes; address < end;) {
       const uint64_t count = std::min(end - address, 16 - address % 16);
@@ -146,7 +161,8 @@ class Tracker {
     }
     if (event.space != Space::symmetric || event.kind == Kind::land) return;
     const Span span = {event.address, event.step, event.step};
-    activity.try_emplace({event.launch, event.code, event.kind, event.owner}, span).first->second.last = event.step;
+    activity.try_emplace({event.launch, event.code, event.kind, event.owner}, span)
+        .first->second.last = event.step;
   }
 
   void finish(TrackedLaunch& launch) {
@@ -161,7 +177,8 @@ class Tracker {
     std::vector<Entry> kept;
     for (const Entry& entry : *all) {
       if (entry.id >= RANK_IDS) {
-        const TrackedLaunch& of = launches[std::prev(launch_by_first_id.upper_bound(entry.id))->second];
+        const TrackedLaunch& of =
+            launches[std::prev(launch_by_first_id.upper_bound(entry.id))->second];
         if (time_of(all, of.shape.rank) >= of.ordinal) continue;
       }
       kept.push_back(entry);
@@ -189,9 +206,13 @@ class Tracker {
   }
 
   void barrier(TrackedLaunch& launch, const Event& event) {
-    const uint32_t id = launch.ids(event.thread)[1 + int(event.scope)], first = (id - launch.first_id) / 4;
-    const bool is_warp = event.scope == Scope::warp, some_lanes = is_warp && event.detail != 0xffffffff;
-    const uint32_t count = is_warp ? 32 : launch.shape.threads * (event.scope == Scope::cluster ? launch.shape.cluster : 1);
+    const uint32_t id = launch.ids(event.thread)[1 + int(event.scope)],
+                   first = (id - launch.first_id) / 4;
+    const bool is_warp = event.scope == Scope::warp,
+               some_lanes = is_warp && event.detail != 0xffffffff;
+    const uint32_t count =
+        is_warp ? 32
+                : launch.shape.threads * (event.scope == Scope::cluster ? launch.shape.cluster : 1);
     std::vector<TrackedThread*> members;
     std::vector<Entry> entries;
     if (!some_lanes) entries.push_back({id, now});
@@ -206,13 +227,14 @@ class Tracker {
     pool(members, &TrackedThread::fenced_system);
     for (auto seen : {&TrackedThread::seen_own_rank, &TrackedThread::seen_peers}) {
       std::vector<Clock> clocks;
-      for (TrackedThread* member : members) clocks.insert(clocks.end(), (member->*seen).begin(), (member->*seen).end());
+      for (TrackedThread* member : members)
+        clocks.insert(clocks.end(), (member->*seen).begin(), (member->*seen).end());
       if (const Clock all = join(std::move(clocks)))
         for (TrackedThread* member : members) member->*seen = {all};
     }
   }
 
-  static void pool(const std::vector<TrackedThread*>& members, Clock TrackedThread::*clock,
+  static void pool(const std::vector<TrackedThread*>& members, Clock TrackedThread::* clock,
                    std::vector<Entry> entries = {}) {
     std::vector<Clock> clocks;
     for (const TrackedThread* member : members) clocks.push_back(member->*clock);
@@ -232,7 +254,8 @@ class Tracker {
   }
 
   void access(Cell& cell, uint16_t bytes, TrackedLaunch& launch, const Event& event) {
-    const Access current = {event.launch, event.thread, event.code, bytes, event.kind, event.order, now, event.step};
+    const Access current = {event.launch, event.thread, event.code, bytes,
+                            event.kind,   event.order,  now,        event.step};
     const bool writes = event.kind != Kind::read, ordered = event.order != Order::plain;
     cell.symmetric |= event.space == Space::symmetric;
     if (ordered && event.kind != Kind::write) observe(cell, bytes, launch, event);
@@ -245,7 +268,8 @@ class Tracker {
       for (const bool they_are_ordered : {false, true})
         if ((writes || they_write) && !(ordered && they_are_ordered))
           for (const Access& earlier : cell.accesses[they_write][they_are_ordered])
-            if (earlier.bytes & bytes && !happens_before(earlier, current)) note_race(earlier, current, event);
+            if (earlier.bytes & bytes && !happens_before(earlier, current))
+              note_race(earlier, current, event);
 
     if (writes && !ordered) {  // whatever races with those will race with this
       for (auto& by_order : cell.accesses)
@@ -253,8 +277,8 @@ class Tracker {
       forget(cell.values, bytes);
     }
     auto& history = cell.accesses[writes][ordered];
-    if (!history.empty() && history.back().launch == current.launch && history.back().thread == current.thread &&
-        history.back().bytes == bytes)
+    if (!history.empty() && history.back().launch == current.launch &&
+        history.back().thread == current.thread && history.back().bytes == bytes)
       history.pop_back();
     history.push_back(current);
     if (writes && ordered) publish(cell, bytes, launch, event);
@@ -274,9 +298,11 @@ class Tracker {
 
   void publish(Cell& cell, uint16_t bytes, const TrackedLaunch& launch, const Event& event) {
     const TrackedThread& thread = launch.threads[event.thread];
-    Cell::Value value = {bytes, now, {thread.fenced_gpu ? thread.fenced_gpu : launch.before,
-                                      thread.fenced_system ? thread.fenced_system : launch.before,
-                                      launch.shape.rank}};
+    Cell::Value value = {
+        bytes,
+        now,
+        {thread.fenced_gpu ? thread.fenced_gpu : launch.before,
+         thread.fenced_system ? thread.fenced_system : launch.before, launch.shape.rank}};
     if (event.order == Order::release)
       value.carried.to_own_rank = value.carried.to_peers = snapshot(launch, event.thread);
     if (event.detail) {
@@ -299,14 +325,20 @@ class Tracker {
   }
 
   void note_race(const Access& earlier, const Access& later, const Event& event) {
-    if (racing_code.size() >= MAX_RACES || !racing_code.insert(std::minmax(earlier.code, later.code)).second) return;
+    if (racing_code.size() >= MAX_RACES ||
+        !racing_code.insert(std::minmax(earlier.code, later.code)).second)
+      return;
     const auto describe = [](const Access& access) {
-      return object({{"launch", number(access.launch)}, {"thread", number(access.thread)},
-                     {"code", number(access.code)}, {"writes", number(access.kind != Kind::read)},
+      return object({{"launch", number(access.launch)},
+                     {"thread", number(access.thread)},
+                     {"code", number(access.code)},
+                     {"writes", number(access.kind != Kind::read)},
                      {"step", number(access.step)}});
     };
-    append(races, object({{"earlier", describe(earlier)}, {"later", describe(later)},
-                          {"owner", number(event.owner)}, {"address", number(event.address)},
+    append(races, object({{"earlier", describe(earlier)},
+                          {"later", describe(later)},
+                          {"owner", number(event.owner)},
+                          {"address", number(event.address)},
                           {"bytes", number(event.bytes)}}));
   }
 };
@@ -318,7 +350,9 @@ using emulator::Tracker;
 
 extern "C" {
 __attribute__((visibility("default"))) void* wb_tracker_new() { return new Tracker; }
-__attribute__((visibility("default"))) void wb_tracker_delete(void* tracker) { delete static_cast<Tracker*>(tracker); }
+__attribute__((visibility("default"))) void wb_tracker_delete(void* tracker) {
+  delete static_cast<Tracker*>(tracker);
+}
 __attribute__((visibility("default"))) void wb_tracker_feed(void* tracker, const wb_job* job) {
   static_cast<Tracker*>(tracker)->feed(*job);
 }

@@ -66,9 +66,11 @@ void land_where(Predicate must_land) {
 void land_ordered_before(const Thread& thread) {
   land_where([&](const Flight& flight) {
     const Thread& from = *flight.thread;
-    return &from == &thread || (from.warp == thread.warp && flight.step < thread.warp->last_passed) ||
+    return &from == &thread ||
+           (from.warp == thread.warp && flight.step < thread.warp->last_passed) ||
            (from.block == thread.block && flight.step < thread.block->barrier.last_passed) ||
-           (from.block->cluster == thread.block->cluster && flight.step < thread.block->cluster->last_passed);
+           (from.block->cluster == thread.block->cluster &&
+            flight.step < thread.block->cluster->last_passed);
   });
 }
 
@@ -77,10 +79,12 @@ uint64_t checked_address(const Thread& thread, const wb_place& place, const char
   const long offset = place.offset - place.first;
   const auto describe = [&] {
     return std::string(verb) + " bytes " + std::to_string(offset) + " to " +
-           std::to_string(offset + place.bytes - 1) + " of a buffer on rank " + std::to_string(place.owner);
+           std::to_string(offset + place.bytes - 1) + " of a buffer on rank " +
+           std::to_string(place.owner);
   };
   if (offset < 0 || place.offset + long(place.bytes) > place.last)
-    fault(describe() + ", which is out of bounds: it has " + std::to_string(place.last - place.first) + " bytes");
+    fault(describe() + ", which is out of bounds: it has " +
+          std::to_string(place.last - place.first) + " bytes");
   if (place.offset % place.alignment) fault(describe() + ", which is misaligned");
   return place.base + place.offset;
 }
@@ -148,7 +152,8 @@ WB_EXPORT void wb_load(wb_place place, int order, void* value) {
     std::memcpy(value, reinterpret_cast<void*>(address), place.bytes);
   }
   std::atomic_thread_fence(std::memory_order_acquire);
-  log(thread, access_event(Kind::read, Order(order), Space::symmetric, place.owner, address, place.bytes));
+  log(thread,
+      access_event(Kind::read, Order(order), Space::symmetric, place.owner, address, place.bytes));
   if (Order(order) == Order::plain) return;
   thread.polled.push_back(place_number(place.owner, place.offset));
   const auto arrival = machine->arrivals.find(address);
@@ -171,7 +176,8 @@ WB_EXPORT void wb_store(wb_place place, int order, const void* value) {
     bytes = std::min<uint32_t>(place.bytes - done, 16 - address % 16);
     // Stores to one address keep their order.
     if (machine->flight_at[number] >= 0) land(machine->flight_at[number]);
-    log(thread, access_event(Kind::write, Order(order), Space::symmetric, place.owner, address, bytes, id));
+    log(thread,
+        access_event(Kind::write, Order(order), Space::symmetric, place.owner, address, bytes, id));
     if (!remote) {
       write_memory(address, data, bytes, number);
       continue;
@@ -179,7 +185,8 @@ WB_EXPORT void wb_store(wb_place place, int order, const void* value) {
     while (machine->flights.size() >= MAX_FLIGHTS) land_one();
     const uint32_t hops = Order(order) == Order::plain ? 0 : thread.hops + 1;
     machine->flight_at[number] = machine->flights.size();
-    machine->flights.push_back({&thread, address, machine->step, id, number, uint32_t(place.owner), bytes, hops, {}});
+    machine->flights.push_back(
+        {&thread, address, machine->step, id, number, uint32_t(place.owner), bytes, hops, {}});
     std::memcpy(machine->flights.back().data, data, bytes);
   }
 }
@@ -189,7 +196,8 @@ WB_EXPORT void wb_clear_received(wb_place place) {
   const uint64_t address = checked_address(thread, place, "writes");
   thread.polled.clear();
   perhaps_give_way();
-  log(thread, access_event(Kind::consume, Order::plain, Space::symmetric, place.owner, address, place.bytes));
+  log(thread, access_event(Kind::consume, Order::plain, Space::symmetric, place.owner, address,
+                           place.bytes));
   std::memset(reinterpret_cast<void*>(address), 0, place.bytes);
   machine->arrivals.erase(address);
 }
@@ -198,9 +206,11 @@ WB_EXPORT unsigned long long wb_update(wb_place place, bool add, unsigned long l
   Thread& thread = called_from(WB_CALLER);
   const uint64_t address = checked_address(thread, place, "updates");
   perhaps_give_way();
-  log(thread, access_event(Kind::update, Order::relaxed, Space::symmetric, place.owner, address, 8));
+  log(thread,
+      access_event(Kind::update, Order::relaxed, Space::symmetric, place.owner, address, 8));
   const uint64_t old = *reinterpret_cast<uint64_t*>(address), value = add ? old + operand : operand;
-  write_memory(address, reinterpret_cast<const char*>(&value), 8, place_number(place.owner, place.offset));
+  write_memory(address, reinterpret_cast<const char*>(&value), 8,
+               place_number(place.owner, place.offset));
   return old;
 }
 

@@ -30,6 +30,7 @@ from workbench.runtime.errors import (
     ResourceExhausted,
     WorkbenchError,
 )
+from workbench.runtime.group import MAX_WORKSPACE_BYTES
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.registered import find_registration
 from workbench.runtime.tensors import require_integer
@@ -78,6 +79,8 @@ def check(
                 backend = world.backend
                 assert isinstance(backend, CpuBackend)
                 backend.tracker = native.Tracker()
+                # Growing moves the buffers, which would hide their reuse. Untouched pages are free.
+                world.least_workspace_bytes = MAX_WORKSPACE_BYTES
                 problem = _run(script, world)
                 report, calls = backend.tracker.report(), backend.calls
                 if problem or report["races"]:

@@ -24,7 +24,7 @@ _STEPS = (
     ("buffer rotation", r"\b(?:epoch\(\)|step) % 2", "0"),
     ("clear", rf"\bdetail::clear_received{_CALL}", ";"),
     ("signal or wait", rf"\bcomm\.(?:signal|wait|meet)\w*{_CALL}", ";"),
-    ("greeting", rf"\bcomm\.(?:greet|leave){_CALL}|(?<=\) )wait_for_greeting{_CALL}", ";"),
+    ("greeting", rf"\bcomm\.(?:greet|leave){_CALL}|(?<=\s)wait_for_greeting\(peer, site\);", ";"),
 )
 
 
@@ -111,6 +111,8 @@ def _likely_users_first(mutant: Mutant, kernels: dict[str, Kernel]) -> list[str]
     """The kernels that include the mutant's file, led by those that name the verb it is in."""
     above = "\n".join(mutant.text.splitlines()[: mutant.line])
     verb = (re.findall(r"WB_VERB [^(\n]*?(\w+)\(", above) or [""])[-1]
-    word = {"run_alone": "(wb::Comm comm", "run_comm": "(wb::Comm comm"}.get(verb, f"comm.{verb}")
+    entered = "(wb::Comm comm"
+    word = {"run_alone": entered, "run_comm": entered, "signal_where": "comm.meet"}.get(verb)
+    word = word or f"comm.{verb}"
     including = [name for name, kernel in kernels.items() if mutant.file in kernel.parsed.files]
     return sorted(including, key=lambda name: word not in kernels[name].source)

@@ -28,7 +28,9 @@ def plan_steps(group: Group, variant: Variant, peer_bytes: int | None, areas: in
     slots = 2 * areas * group.size  # two steps are in flight
     room = (group.staging_bytes() // 2 - 2048) // (slots * RUN_BYTES)
     blocks = max(min(most_blocks(group, variant), room), 1)
-    runs = max(min(STEP_RUNS_A_WARP * variant.threads // 32 // (areas * group.size), room // blocks), 1)
+    runs = max(
+        min(STEP_RUNS_A_WARP * variant.threads // 32 // (areas * group.size), room // blocks), 1
+    )
     if peer_bytes is not None:
         needed = max(ceil_div(peer_bytes, RUN_BYTES), 1)
         runs = min(runs, ceil_div(needed, blocks))

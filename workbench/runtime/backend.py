@@ -114,4 +114,4 @@ class Backend(ABC):
 
     @abstractmethod
     def reset(self) -> None:
-        """Forget a failure, once nothing is running."""
+        """Return once nothing is running or queued."""

@@ -134,7 +134,9 @@ class Group:
         if window is None or window.nbytes < nbytes:
             # Growing waits for the device, so leave room; but stay within the documented bounds.
             grown = min(window.nbytes * 5 // 4, MAX_WORKSPACE_BYTES) if window else 0
-            window = self._allocate(-(-max(nbytes, grown, 1) // 1024) * 1024)
+            window = self._allocate(
+                -(-max(nbytes, grown, self.world.least_workspace_bytes) // 1024) * 1024
+            )
             self._workspaces[name] = window
         if self.world.backend.is_capturing():
             self._captured.add(window)

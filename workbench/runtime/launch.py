@@ -79,6 +79,7 @@ class Call:
             int(world.timeout * 1e9),
             world.failures.address,
             has_room,
+            plan.workspace_bytes // 2,
         ]
         for window in (self.header, self.workspace, self.registered):
             own = [window.nbytes, window.multicast, *window.bases] if window else []

@@ -145,6 +145,7 @@ class World(Group):
         self.delays: dict[int, float] = {}
         self.recording: Timeline | None = None
         self.registrations = 0
+        self.least_workspace_bytes = 1
         self._reported = False
         self.backend: Backend
         with processes.starting():
@@ -208,6 +209,7 @@ class World(Group):
     def reset(self) -> None:
         """Make the world usable after a failure, in every process. Captured graphs stay valid."""
         self.backend.reset()
+        self.backend.fault = None
         self.processes.start_over()
         with self.processes.starting():
             self.meet("reset")  # no rank's kernels still write to its peers
@@ -275,7 +277,8 @@ class World(Group):
         if self.has_failed:
             self.backend.synchronize()  # the other ranks' records may name the real cause
             self._reported = True
-            raise self.backend.fault or self.failures.error(self.backend.explain_failure())
+            error = self.backend.fault or self.failures.error(self.backend.explain_failure())
+            raise error.with_traceback(None)
 
     @contextmanager
     def _holding_back(self, rank: int, seconds: float) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import ast
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,23 @@ import yaml
 from IPython.core.getipython import get_ipython
 from IPython.display import Markdown
 
+from workbench.bench.nccl_log import read_nccl_tests
 from workbench.bench.results import reference_results, save_results
 from workbench.bench.sweep import sweep
 from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
+from workbench.experiments.record import Parameter
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
 from workbench.view.rank_plots import plot_traffic
 from workbench.view.style import Plot, size_label, where
+from workbench.view.sweep_plot import plot_sweep
 
 RESULTS_PREFIX = "WORKBENCH_RESULTS_PREFIX"  # where `workbench report` collects sweeps
+_MAIN = ("workbench", "workbench/registered", "nccl", "torch-symmetric-memory", "torch")
 _EMULATED_TOKENS = [1, 2, 4, 8]
+_GPU_BYTES, _EMULATED_BYTES = ([1 << power for power in range(10, end, 4)] for end in (27, 19))
 
 
 def parse_value(value: object) -> object:
@@ -57,7 +62,7 @@ def _refuse_unknown(known: list[str]) -> None:
 class Article:
     """A notebook's checked parameters, and sweeps that use them. Pass it every one.
 
-    `tokens=None` is the experiment's whole range on a GPU, and a few small ones on the emulator.
+    `tokens=None` or `bytes=None` is a wide range on a GPU, and a few small ones on the emulator.
     With `devices`, each rank gets one of them and `ranks` is their number. `others` are the
     notebook's own parameters, which the experiment does not know.
     """
@@ -73,6 +78,7 @@ class Article:
     ) -> None:
         _refuse_unknown(["backend", "devices", *parameters, *(others or {})])
         record = find_experiment(experiment)
+        self._sizes: dict[str, Any] = {}
         given = {key: parse_value(value) for key, value in parameters.items() if value is not None}
         listed = parse_value(devices)
         self.devices: Any = [listed] if isinstance(listed, int) else listed
@@ -83,6 +89,9 @@ class Article:
         if "tokens" in parameters and "tokens" not in given:
             whole = next(each.choices for each in record.parameters if each.name == "tokens")
             given["tokens"] = whole if self.on_gpu else _EMULATED_TOKENS
+        if "bytes" in parameters:
+            sizes = given.pop("bytes", _GPU_BYTES if self.on_gpu else _EMULATED_BYTES)
+            self._sizes = {"bytes": Parameter("bytes", 0, ()).parse_all(sizes)}
         self.values = {key: value for key, value in record.points(given).items() if key in given}
         self.ranks = int(max(self.values["ranks"]))
         self._saved: list[str] = []
@@ -99,7 +108,7 @@ class Article:
 
     def sweep(self, experiment: str, **more: Any) -> pd.DataFrame:
         """Sweep the notebook's parameters. A wrong result of ours or of yours is an error."""
-        arguments: dict[str, Any] = {**self.values, "backend": self.backend, **more}
+        arguments: dict[str, Any] = {**self.values, **self._sizes, "backend": self.backend, **more}
         if self.devices is None:
             table = sweep(experiment, **arguments)
         else:
@@ -124,6 +133,16 @@ class Article:
         stored.attrs["stored"] = True
         return stored
 
+    def sweep_all(self, experiments: Sequence[str]) -> pd.DataFrame:
+        """Several experiments in one table: our default, registered outputs, and the rivals."""
+        tables = []
+        for name in experiments:
+            own = [each.name for each in find_experiment(name).contenders]
+            tables.append(self.sweep(name, contenders=[each for each in own if each in _MAIN]))
+        table = pd.concat(tables, ignore_index=True)
+        table.attrs = tables[0].attrs
+        return table
+
     def who_sends_what(self, calls: Mapping[str, tuple[str, Any]], **point: Any) -> Plot:
         """Draws each (experiment, contender) from one small call on the emulator."""
         counted: dict[str, Traffic] = {}
@@ -136,6 +155,32 @@ class Article:
                 contender.settings(record.trial(world, at))[0].run()
                 counted[title] = copy.deepcopy(world.traffic)
         return plot_traffic(counted)
+
+
+def beside_log(table: pd.DataFrame, path: object) -> Plot:
+    """Our timings beside an nccl-tests log. Without one, a made-up curve shows how that looks."""
+    if path is None:
+        ours = table[
+            (table.experiment == table.experiment.iloc[0]) & (table.ranks == table.ranks.max())
+        ]
+        log = ours[ours.contender == "workbench"][
+            ["experiment", "ranks", "bytes", "dtype", "correct"]
+        ]
+        log = log.assign(contender="synthetic", device="no device", topology="made up")
+        log["latency_us"] = 20 + log["bytes"] / 2e5
+    else:
+        log = read_nccl_tests(Path(str(path)))
+        ours = table[table.experiment.isin(log.experiment)]
+        ours = (
+            ours[ours.ranks.isin(log.ranks)]
+            if ours.ranks.isin(log.ranks).any()
+            else ours[ours.ranks == ours.ranks.max()]
+        )
+    both = pd.concat([ours[ours.contender == "workbench"], log], ignore_index=True)
+    # One panel: dtype and operation hardly change a collective's time.
+    both = both.drop(columns=["dtype", "op", "root", "mode", "hidden"], errors="ignore")
+    both.attrs = table.attrs
+    return plot_sweep(both, "latency_us")
 
 
 def correctness(table: pd.DataFrame) -> Markdown:
@@ -165,19 +210,23 @@ def findings(table: pd.DataFrame) -> Markdown:
     source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
     lines = [f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])}).\n"]
     for experiment, rows in table.groupby("experiment", sort=False):
-        ours = rows[(rows.contender == "workbench") & (rows["bytes"] > 0)].dropna(
-            subset="latency_us"
+        timed = rows[rows["bytes"] > 0].dropna(subset="latency_us")
+        timed = timed[timed.ranks == timed.ranks.max()].sort_values("bytes")
+        ours, registered = (
+            timed[timed.contender == name] for name in ("workbench", "workbench/registered")
         )
         if ours.empty:
             continue
-        ours = ours[ours.ranks == ours.ranks.max()].sort_values("bytes")
         small, large = ours.iloc[0], ours.iloc[-1]
         text = (
             f"- `{experiment}` at {small.ranks} ranks takes {small.latency_us:.2f} µs for "
             f"{size_label(small['bytes'])}, {small.latency_us / small.latency_floor_us:.1f}x the "
-            f"latency floor, and reaches {large.copy_floor_us / large.latency_us:.0%} of the copy "
-            f"floor at {size_label(large['bytes'])}."
+            f"latency floor. At {size_label(large['bytes'])} it runs at "
+            f"{large.copy_floor_us / large.latency_us:.0%} of the copy floor's speed"
         )
+        for best in registered.tail(1).itertuples():
+            text += f", and at {best.copy_floor_us / best.latency_us:.0%} into a registered output"
+        text += "."
         for rival, title in (("flashinfer", "FlashInfer's best setting"), ("nccl", "NCCL")):
             if len(ratios := speedups(rows, rival)):
                 text += (

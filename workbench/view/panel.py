@@ -115,10 +115,15 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         metric, stored = chosen.pop("metric"), chosen.pop("source", HERE) == STORED
         name, size = self._record.name, self._record.size
         if stored:
+            table = reference_results(name)
+            if table.hidden.nunique() > 1:  # they are by message size, not by shape
+                chosen = {
+                    key: value for key, value in chosen.items() if key not in (size, "hidden")
+                }
             tests = [f"{k} {'<=' if k == size else '=='} {v!r}" for k, v in chosen.items()]
             query = " and ".join(tests)
             code = f"table = wb.reference_results({name!r}).query({query!r})"
-            table = reference_results(name).query(query)
+            table = table.query(query)
             if table.empty:
                 raise InvalidArgument(f"No stored result has {query}.")
         else:

@@ -18,7 +18,7 @@ METRICS = {
     "messages": "messages that the busiest rank sends",
 }
 _MAX_PANELS = 24
-_PANEL_KEYS = ("experiment", "ranks", "dtype", "op", "root", "mode")
+_PANEL_KEYS = ("experiment", "ranks", "dtype", "op", "root", "splits", "mode")
 _FLOORS = {"latency_floor_us": ("latency floor", ":"), "copy_floor_us": ("copy floor", "--")}
 
 
@@ -42,12 +42,15 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     if shown.empty:
         raise InvalidArgument("Every message in the table is empty, so there is nothing to plot.")
     keys = [key for key in _PANEL_KEYS if key in shown and shown[key].nunique() > 1]
+    shown = (
+        shown.drop(columns="hidden") if "hidden" in shown and shown.hidden.isna().any() else shown
+    )
     if all(key in shown and shown[key].nunique() > 1 for key in ("tokens", "hidden")):
         keys.append("hidden")
     # Results from different machines are never joined in one line.
     places = shown[["device", "topology"]].drop_duplicates().values.tolist()
     if len(places) > 1:
-        shown["contender"] += " (" + shown.device + ", " + shown.topology + ")"
+        shown["contender"] += "\n(" + shown.device + ", " + shown.topology + ")"
     panels = list(shown.groupby(keys, dropna=False)) if keys else [((), shown)]
     if len(panels) > _MAX_PANELS:
         raise ResourceExhausted(f"That is {len(panels)} panels; select at most {_MAX_PANELS}.")
@@ -76,7 +79,7 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     figure.suptitle(literal(", ".join(fixed)), fontsize=11)
     notes = [" | ".join(where(*place) for place in places) + "."]
     if table.attrs.get("stored"):
-        notes.insert(0, "Stored reference results, not measured in this run.")
+        notes.insert(0, "Stored reference results; ours were not measured in this run.")
     if "latency_p10_us" in shown and metric in ("latency_us", "algbw", "busbw"):
         notes.append("Median, with the 10th to 90th percentile as a band.")
     if wrong:

@@ -165,7 +165,7 @@ class CpuBackend(Backend):
 
     def reset(self) -> None:
         self._queue.clear()
-        self.fault, self._waits = None, ""
+        self._waits = ""
 
     def _describe_waits(self, waits: list[Any], launches: list[Queued]) -> str:
         lines = [

@@ -176,7 +176,7 @@ class CudaBackend(Backend):
     def _launcher(
         self, variant: Variant, gpu: int, blocks: int, hosted: int, timeline: bool
     ) -> driver.Launcher:
-        nbytes = 8 * (12 + 3 * self._world_size + hosted * (4 + variant.argument_words))
+        nbytes = 8 * (13 + 3 * self._world_size + hosted * (4 + variant.argument_words))
         if nbytes > _MAX_PARAMETER_BYTES:
             raise ResourceExhausted(
                 f"{variant.source.name}: the arguments of {hosted} ranks on one GPU take {nbytes} "

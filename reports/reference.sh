@@ -1,0 +1,15 @@
+#!/bin/sh
+# Measures the reference results: sh reports/reference.sh [FOLDER]
+set -eu
+out=${1:-reports/reference}
+bench="python -m workbench bench"
+ranks="--ranks 2,4,8"
+
+$bench all_reduce_rmsnorm $ranks --tokens 1,2,4,8,16,32,64,128,256,512,1024,2048 \
+  --hidden 7168 --dtype bfloat16 --streams per-rank --out "$out/all_reduce_rmsnorm.json"
+
+sizes="--bytes 1024,4096,16384,65536,262144,1048576,4194304,16777216,67108864"
+for name in all_reduce all_gather all_to_all broadcast; do
+  $bench $name $ranks $sizes --contenders workbench,workbench/registered,torch --out "$out/$name.json"
+done
+$bench reduce_scatter $ranks $sizes --contenders workbench,torch --out "$out/reduce_scatter.json"
