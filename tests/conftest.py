@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -66,3 +67,10 @@ def python():
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _no_old_graphs(request):
+    """An earlier test's graph, collected in the middle of a capture, would invalidate it."""
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()

@@ -1,5 +1,6 @@
 """Times calls on the GPU with events. docs/measuring.md explains the method."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -83,13 +84,17 @@ class Timed:
     def _prepare(self, calls: int) -> None:
         self._calls = calls
         if self._mode != "eager":
-            # Not torch.cuda.graph(), which collects garbage and empties the cache each time.
+            # Not torch.cuda.graph(), which empties the allocator's cache each time.
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(torch.cuda.Stream()):
                 self._graph.capture_begin(capture_error_mode="thread_local")
+                collecting = gc.isenabled()
+                gc.disable()  # freeing an old graph would invalidate this capture
                 try:
                     self._make_calls()
                 finally:
+                    if collecting:
+                        gc.enable()
                     self._graph.capture_end()
         for _ in range(2):  # the first replay uploads the graph
             self._time()
