@@ -6,7 +6,8 @@ import pytest
 import workbench as wb
 from workbench.bench import results
 
-VERSION_1 = """{"format": "collective-workbench results", "version": 1, "environment": {"date": "x"},
+VERSION_1 = """{"format": "collective-workbench results", "version": 1,
+ "environment": {"date": "x"},
  "rows": [{"experiment": "all_reduce", "contender": "workbench", "ranks": 2, "correct": true,
   "latency_us": 2.5, "algbw": 1, "busbw": null, "device": "d", "topology": "shared-gpu"}]}"""
 

@@ -94,7 +94,8 @@ job = json.load(sys.stdin)
 for point in job["points"]:
     if point["tokens"] == 2 and "flashinfer/oneshot" in job["contenders"]:
         time.sleep(600)
-    print("rows:" + json.dumps([{"contender": c, "correct": True} for c in job["contenders"]]), flush=True)
+    rows = [{"contender": name, "correct": True} for name in job["contenders"]]
+    print("rows:" + json.dumps(rows), flush=True)
 """
     monkeypatch.setattr(peer_process, "COMMAND", [sys.executable, "-c", hangs_at_two_tokens])
     monkeypatch.setattr(peer_process, "SECONDS_A_POINT", 5.0)

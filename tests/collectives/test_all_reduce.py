@@ -112,7 +112,7 @@ def test_any_shape_under_any_schedule(ranks, tokens, hidden, algorithm, seed):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_any_bit_pattern(backend, algorithm, dtype):
-    """Every 16-bit value, and words that look like a sentinel, beside subnormals, NaN and infinity."""
+    """Every 16-bit value, words that look like a sentinel, subnormals, NaN and infinity."""
     words = np.array(
         [
             0,

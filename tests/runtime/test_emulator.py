@@ -40,13 +40,38 @@ BROKEN = {
     "a fence for this GPU only": ("wb::fence();", "__threadfence();", "must signal", {12, 17}),
     "a buffer reused too early": ("comm.buffer<", "comm.workspace<", "reused too early", {12, 17}),
     "a missing __syncthreads": ("__syncthreads();  // staged", "", "no __syncthreads", {10, 12}),
-    "a missing PDL wait": ("launch.wait_for_predecessor();\n  launch.release_successor();", "\n", "before wait_for_predecessor", None),
-    "a rank that never arrives": ("comm.greet();", "if (comm.rank() == 2) return; comm.greet();", "waited 10 s for rank 2", None),
-    "a remote write out of bounds": ("store(next, inbox + t", "store(next, inbox + 65 + t", r"(?s)writes bytes 512 to 515 .* out of bounds.*kernel.cu:12", None),
-    "a rank that does not exist": ("store(next,", "store(next + 1,", "names rank 4 in a group of 4", None),
+    "a missing PDL wait": (
+        "launch.wait_for_predecessor();\n  launch.release_successor();",
+        "\n",
+        "before wait_for_predecessor",
+        None,
+    ),
+    "a rank that never arrives": (
+        "comm.greet();",
+        "if (comm.rank() == 2) return; comm.greet();",
+        "waited 10 s for rank 2",
+        None,
+    ),
+    "a remote write out of bounds": (
+        "store(next, inbox + t",
+        "store(next, inbox + 65 + t",
+        r"(?s)writes bytes 512 to 515 .* out of bounds.*kernel.cu:12",
+        None,
+    ),
+    "a rank that does not exist": (
+        "store(next,",
+        "store(next + 1,",
+        "names rank 4 in a group of 4",
+        None,
+    ),
     "a tensor overrun": ("out[t] =", "out[t + 1] =", r"(?s)byte 256 of `out`.*kernel.cu:17", None),
-    "a barrier that some never reach": ("wb::fence();", "if (t == 3) __syncwarp();", "never reach", None),
-}  # fmt: skip
+    "a barrier that some never reach": (
+        "wb::fence();",
+        "if (t == 3) __syncwarp();",
+        "never reach",
+        None,
+    ),
+}
 
 
 def calls_of(kernel):

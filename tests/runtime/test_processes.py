@@ -96,7 +96,8 @@ def test_bench_runs_under_torchrun_and_its_table_reads_back(python, tmp_path, ba
         "--master-addr",
         "127.0.0.1",
     ]
-    bench = f"-m workbench bench reduce_scatter -b 8 -e 8K -f 32 -d half -o max -n 2 --backend {backend}"
+    bench = "-m workbench bench reduce_scatter -b 8 -e 8K -f 32 -d half -o max -n 2 --backend "
+    bench += backend
     done = python(*launcher, "--master-port", free_port(), *bench.split(), GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr[-3000:]
     (tmp_path / "ours.log").write_text(done.stdout)

@@ -38,7 +38,8 @@ def render(
             f"# nThread 1 nGpus {len(world.devices) if world else ranks} "
             f"minBytes {min(settings['bytes'])} maxBytes {max(settings['bytes'])} "
             f"warmup iters: {settings['warmup']} iters: {settings['calls']} "
-            f"validation: {settings['checks']} graph: {settings['samples'] * (first['mode'] == 'graph')}",
+            f"validation: {settings['checks']} "
+            f"graph: {settings['samples'] * (first['mode'] == 'graph')}",
             f"# collective-workbench contender {name} topology {first.topology}",
             f"# Transport: {first.transport}",
             "#\n# Using devices",
@@ -47,7 +48,8 @@ def render(
             hosts or [[os.getpid(), socket.gethostname(), 0]] * int(ranks)
         ):
             lines.append(
-                f"#  Rank {rank:2} Group  0 Pid {pid:6} on {host} device {device:2} [0x00] {first.device}"
+                f"#  Rank {rank:2} Group  0 Pid {pid:6} on {host} "
+                f"device {device:2} [0x00] {first.device}"
             )
         lines.append(_HEADER)
         in_place = table[
@@ -70,7 +72,8 @@ def render(
 def _size_columns(row: pd.Series) -> str:
     count = row["tokens"] * row["hidden"]
     dtype = _TYPE_NAMES.get(row["dtype"], row["dtype"])
-    return f"{row['bytes']:12}  {count:12}  {dtype:>8}  {row.get('op', 'none'):>6}  {row.get('root', -1):6}"
+    op, root = row.get("op", "none"), row.get("root", -1)
+    return f"{row['bytes']:12}  {count:12}  {dtype:>8}  {op:>6}  {root:6}"
 
 
 def _number(value: float, width: int, digits: int = 2) -> str:

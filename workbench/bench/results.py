@@ -40,7 +40,8 @@ def kernel_source_hash() -> str:
 def describe_environment() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("collective-workbench", "cupy-cuda12x", "cupy-cuda13x"):
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        for found in metadata.distributions(name=name):
+            versions[name] = found.version
     if torch.cuda.is_available():
         versions["cuda"] = str(torch.version.cuda)
         if built := flashinfer_library.built_version():

@@ -175,7 +175,8 @@ def _splits(
         for index, (tensor, counts) in enumerate(zip(column, sent, strict=True)):
             if len(tensor) != sum(counts):
                 raise InvalidArgument(
-                    f"input_splits[{index}] comes to {sum(counts)} rows; x[{index}] has {len(tensor)}."
+                    f"input_splits[{index}] comes to {sum(counts)} rows; "
+                    f"x[{index}] has {len(tensor)}."
                 )
     world = group.world
     given = None if output_splits is None else _row_counts(group, "output_splits", output_splits)

@@ -51,9 +51,9 @@ def _whole_warps(threads: int, budget: Budget) -> int:
 def for_rows(algorithm: str, ranks: int, rows: int, row_packs: int, budget: Budget) -> Config:
     blocks, most = budget.multiprocessors, budget.threads
     # Many rows, few peers: two narrow blocks on a multiprocessor cover for each other's waits.
-    if rows > blocks and most < row_packs <= 2 * most and most >= 8 * RUN:
-        if ranks <= 2 or (ranks <= 4 and rows <= 2 * blocks):
-            return Config(algorithm, 4, _whole_warps(ceil_div(row_packs, 4), budget), 1, 2 * blocks)
+    few_peers = ranks <= 2 or (ranks <= 4 and rows <= 2 * blocks)
+    if rows > blocks and few_peers and 8 * RUN <= most < row_packs <= 2 * most:
+        return Config(algorithm, 4, _whole_warps(ceil_div(row_packs, 4), budget), 1, 2 * blocks)
     # One multiprocessor's loads and stores limit a block, so spread a row while some are idle.
     block_packs = most if algorithm == "twoshot" else most // 2 if ranks <= 2 else most // 4
     spread = min(ceil_div(row_packs, block_packs), blocks // rows)

@@ -28,13 +28,13 @@ def through_process_group(trial: Trial, group: Any) -> Setting:
     x, out, point = own["x"][0], trial.fresh_outputs()["out"][0], trial.point
     op = getattr(dist.ReduceOp, _OPS[point.get("op", "sum")])
     options = trial.experiment.options(point, trial.world.local_ranks)
-    splits = [options.get(name, [None])[0] for name in ("output_splits", "input_splits")]
+    got, sent = (options.get(name, [None])[0] for name in ("output_splits", "input_splits"))
     calls: dict[str, tuple[Callable[[], object], Tensor]] = {
         "all_reduce": (partial(dist.all_reduce, x, op, group), x),  # in place: it has no other form
         "broadcast": (partial(dist.broadcast, x, group=group, group_src=point.get("root")), x),
         "all_gather": (partial(dist.all_gather_into_tensor, out, x, group), out),
         "reduce_scatter": (partial(dist.reduce_scatter_tensor, out, x, op, group), out),
-        "all_to_all": (partial(dist.all_to_all_single, out, x, *splits, group=group), out),
+        "all_to_all": (partial(dist.all_to_all_single, out, x, got, sent, group), out),
     }
     call, result = calls[trial.experiment.name]
 

@@ -39,11 +39,14 @@ pre {background: #fdf0ee; padding: 1rem; white-space: pre-wrap} small {color: #5
 <small>{{ about }}</small></p>
 {% for page in pages %}<section>
 <h2><a href="{{ page.name | urlencode }}.html">{{ page.title }}</a>
-{% if page.error %}<span class="failed">failed</span>{% else %}<span class="passed">passed</span>{% endif %}</h2>
+{% if page.error %}<span class="failed">failed</span>
+{% else %}<span class="passed">passed</span>{% endif %}</h2>
 {% if page.error %}<pre>{{ page.error }}</pre>{% endif %}
 {% for verdict in page.verdicts %}{{ verdict }}{% endfor %}
-{% for png in page.headlines %}<img alt="{{ page.title }}" src="data:image/png;base64,{{ png }}">{% endfor %}
-<p><small>{% for file in page.files %}<a href="{{ file | urlencode }}">{{ file }}</a> &nbsp;{% endfor %}</small></p>
+{% for png in page.headlines %}
+<img alt="{{ page.title }}" src="data:image/png;base64,{{ png }}">{% endfor %}
+<p><small>{% for file in page.files %}
+<a href="{{ file | urlencode }}">{{ file }}</a> &nbsp;{% endfor %}</small></p>
 </section>{% endfor %}
 </body></html>
 """)

@@ -95,7 +95,8 @@ class Parameter:
         if self.is_pointer:
             return f"({self.declared})wb::detail::as_pointer({word})"
         if self.is_float:
-            return f"wb::bit_cast<{self.type}>({word if self.type == 'double' else f'wb::u32({word})'})"
+            bits = word if self.type == "double" else f"wb::u32({word})"
+            return f"wb::bit_cast<{self.type}>({bits})"
         return f"({self.declared}){word}"
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +103,7 @@ def require_apart(
     inputs: Mapping[str, Sequence[Tensor] | None],
     in_place: Sequence[str] = (),
 ) -> None:
-    """Refuse outputs that overlap anything, unless it is exactly the rank's own `in_place` input."""
+    """Refuse outputs that overlap anything but exactly the rank's own `in_place` input."""
     spans = sorted(
         (tensor.data_ptr(), tensor.nbytes, name in outputs, name, index)
         for name, tensors in (*outputs.items(), *inputs.items())
@@ -119,10 +121,10 @@ def require_apart(
 
 
 def require_integer(name: str, value: object, least: int, most: int | None = None) -> int:
-    number = getattr(value, "__index__", None)
-    if number is not None and not isinstance(value, bool):
-        if least <= number() and (most is None or number() <= most):
-            return int(number())
+    with contextlib.suppress(TypeError):
+        number = operator.index(value)  # type: ignore[arg-type]
+        if not isinstance(value, bool) and least <= number and (most is None or number <= most):
+            return number
     allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InvalidArgument(f"{name} must be a whole number {allowed}, not {value!r}.")
 

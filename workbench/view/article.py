@@ -52,11 +52,11 @@ def _refuse_unknown(known: list[str]) -> None:
     """papermill only warns of a misspelt parameter, and runs it as a cell of its own."""
     shell = get_ipython()
     for cell in shell.user_ns.get("In", []) if shell else []:
-        if cell.startswith("# Parameters\n"):
-            if unknown := [name for name in assigned_names(cell) if name not in known]:
-                raise InvalidArgument(
-                    f"This notebook has no parameter {unknown[0]!r}; it has {', '.join(known)}."
-                )
+        injected = assigned_names(cell) if cell.startswith("# Parameters\n") else []
+        if unknown := [name for name in injected if name not in known]:
+            raise InvalidArgument(
+                f"This notebook has no parameter {unknown[0]!r}; it has {', '.join(known)}."
+            )
 
 
 class Article:
@@ -80,7 +80,7 @@ class Article:
         record = find_experiment(experiment)
         self._sizes: dict[str, Any] = {}
         given = {key: parse_value(value) for key, value in parameters.items() if value is not None}
-        listed = parse_value(devices)
+        listed: Any = parse_value(devices)
         self.devices: Any = [listed] if isinstance(listed, int) else listed
         self.backend = resolve_backend(backend)
         if self.devices is not None:

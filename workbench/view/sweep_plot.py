@@ -68,7 +68,7 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
             grid[index].set_ylabel(METRICS[metric])
     for unused in grid[len(panels) :]:
         unused.remove()
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
 
     fixed = [

@@ -38,8 +38,8 @@ def _load(variant: Variant, timeline: bool) -> tuple[Path, int]:
     return _LOADED[key]
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+def _span(tensor: torch.Tensor) -> native.Range:
+    return native.Range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
 
 
 class CpuBackend(Backend):

@@ -52,9 +52,10 @@ class Race:
             return f"No signal and wait orders the writes of ranks {first.rank} and {second.rank}."
         writer, reader = (first.rank, second.rank) if first.writes else (second.rank, first.rank)
         return (
-            f"If the read should see this write, rank {writer} must signal after it (or fence, then "
-            f"raise a flag) and rank {reader} must wait for that.\n  If it should see older data, "
-            f"rank {writer} reuses the place too early: take another, or wait for rank {reader}."
+            f"If the read should see this write, rank {writer} must signal after it (or fence, "
+            f"then raise a flag) and rank {reader} must wait for that.\n"
+            f"  If it should see older data, rank {writer} reuses the place too early: take "
+            f"another, or wait for rank {reader}."
         )
 
     def __str__(self) -> str:
@@ -81,7 +82,7 @@ def interpret(report: Any, launches: list[Queued]) -> tuple[list[Race], list[Act
         codes[launches[found["launch"]].library].add(found["code"])
     for library, wanted in codes.items():
         look_up(library, wanted)
-    races = {}
+    races: dict[frozenset[Line], Race] = {}
     for race in (_race(found, launches) for found in report["races"]):
         races.setdefault(frozenset((race.earlier.line, race.later.line)), race)
     return list(races.values()), _activity(report["activity"], launches)

@@ -154,7 +154,7 @@ class CudaBackend(Backend):
             for stream in self._rank_streams:
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
 
-    def _prepare(self, call: Call) -> list[tuple[object, int, list[int], bool]]:
+    def _prepare(self, call: Call) -> list[tuple[driver.Launcher, int, list[int], bool]]:
         plan = call.plan
         batches: dict[object, list[int]] = {}
         for index in call.present:
@@ -164,7 +164,7 @@ class CudaBackend(Backend):
         # for. It cannot if this launch holds all such blocks: they have started by then.
         alone = sharers == 1 and (not self._forked or self._ranks_per_gpu == 1)
         has_room = alone or 2 * plan.blocks <= self.resident_blocks(plan.variant, sharers)
-        launches: list[tuple[object, int, list[int], bool]] = []
+        launches: list[tuple[driver.Launcher, int, list[int], bool]] = []
         for indexes in batches.values():
             gpu = self._indexes[indexes[0]]
             with torch.cuda.device(gpu):
