@@ -120,7 +120,8 @@ struct Machine {
   std::vector<int32_t> flight_at = std::vector<int32_t>(PLACES, -1);
   std::unordered_map<uint32_t, std::vector<std::pair<Thread*, uint32_t>>> sleepers;  // by place
   struct Arrival {
-    uint32_t call, hops;
+    uint32_t call = 0, read = 0;
+    std::vector<uint32_t> hops;  // of each store in that call
   };
   std::unordered_map<uint64_t, Arrival> arrivals;  // by address
   std::vector<Traffic> traffic = std::vector<Traffic>(MAX_RANKS * MAX_RANKS);

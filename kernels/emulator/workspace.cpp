@@ -42,7 +42,11 @@ void write_memory(uint64_t address, const char* data, uint32_t bytes, uint32_t p
 
 void land_part(const Flight& flight, uint32_t skip, uint32_t bytes) {
   write_memory(flight.address + skip, flight.data + skip, bytes, flight.place);
-  if (flight.hops) machine->arrivals[flight.address] = {flight.thread->launch->call, flight.hops};
+  if (flight.hops && skip == 0) {
+    Machine::Arrival& arrival = machine->arrivals[flight.address];
+    if (arrival.call != flight.thread->launch->call) arrival = {flight.thread->launch->call, 0, {}};
+    arrival.hops.push_back(flight.hops);
+  }
   log(*flight.thread, access_event(Kind::land, Order::plain, Space::symmetric, flight.owner,
                                    flight.address + skip, bytes, flight.id));
 }
@@ -157,8 +161,11 @@ WB_EXPORT void wb_load(wb_place place, int order, void* value) {
   if (Order(order) == Order::plain) return;
   thread.polled.push_back(place_number(place.owner, place.offset));
   const auto arrival = machine->arrivals.find(address);
-  if (arrival != machine->arrivals.end() && arrival->second.call == thread.launch->call)
-    thread.hops = std::max(thread.hops, arrival->second.hops);
+  if (arrival == machine->arrivals.end() || arrival->second.call != thread.launch->call) return;
+  // A flag may have been raised again since; this poll needed only the next of its stores.
+  auto& [call, read, hops] = arrival->second;
+  read = std::min<size_t>(read + 1, hops.size());
+  thread.hops = std::max(thread.hops, hops[read - 1]);
 }
 
 WB_EXPORT void wb_store(wb_place place, int order, const void* value) {

@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import zipfile
 from importlib.util import find_spec
@@ -54,7 +55,7 @@ def test_an_installed_wheel_writes_a_report_that_opens_offline(tmp_path, python,
         drawing = [
             c
             for c in cells
-            if c.cell_type == "code" and ("wb.plot(" in c.source or "who_sends" in c.source)
+            if c.cell_type == "code" and re.search(r"wb.plot\(|who_sends|beside_log", c.source)
         ]
         figures[source.stem] = len(drawing)
     for name, count in figures.items():

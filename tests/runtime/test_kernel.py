@@ -166,3 +166,15 @@ def test_a_timeline_has_each_ranks_phases_in_order(backend, tmp_path):
     trace = json.loads((tmp_path / "trace.json").read_text())
     assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 8
     assert trace["metadata"]["topology"] == world.topology
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_ring_counts_a_hop_for_each_step(seed):
+    ring = wb.Kernel("""__global__ void ring(wb::Comm comm) {
+      for (int step = 0; step < 3; ++step) {
+        comm.signal((comm.rank() + 1) % 4, step);
+        comm.wait((comm.rank() + 3) % 4, step);
+      } }""")
+    with wb.World(4, backend="cpu", seed=seed) as world:
+        ring(world)
+        assert world.traffic.hops.max() == 3

@@ -13,7 +13,7 @@ SMALL = {"backend": "cpu", "ranks": 2, "tokens": 2, "hidden": 64}
 def test_a_plot_says_where_its_figures_come_from():
     stored = wb.reference_results("all_reduce_rmsnorm")
     figure = wb.plot(stored)
-    assert "Stored reference" in figure.get_supxlabel() and "shared-gpu" in figure.get_supxlabel()
+    assert "stored reference" in figure.get_supxlabel() and "shared-gpu" in figure.get_supxlabel()
     assert stored.device[0] in figure.get_supxlabel()
     lines = {line.get_label(): line for line in figure.axes[0].lines}
     assert {"workbench", "flashinfer/oneshot", "latency floor", "copy floor"} <= set(lines)

@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ import yaml
 from workbench.bench.progress import QUIET, progress_bar
 from workbench.bench.results import describe_environment, read_text
 from workbench.report import notebooks, pages
-from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.cpu import native
+from workbench.runtime.errors import CompileError, InvalidArgument
 from workbench.view.article import RESULTS_PREFIX
 
 _MANIFEST = ".report.json"  # the files of the last report, which the next may remove
@@ -57,6 +58,7 @@ def build_report(
         raise InvalidArgument(f"Cannot write a report to {out}: {error.strerror}.") from error
 
     done = []
+    threading.Thread(target=_build_emulator_ahead, daemon=True).start()
     with drafting as folder, notebooks.own_kernel(), progress_bar("report", len(found)) as advance:
         draft = Path(folder).resolve()
         for name, notebook in found.items():
@@ -69,6 +71,12 @@ def build_report(
         (draft / "index.html").write_text(pages.index_html(done, line), encoding="utf-8")
         _publish(draft, out)
     return done
+
+
+def _build_emulator_ahead() -> None:
+    """On another core, while the first notebook's kernel starts."""
+    with suppress(CompileError):  # the notebooks will say so
+        native.build_all()
 
 
 def _run(name: str, notebook: Any, parameters: dict[str, Any], draft: Path) -> pages.Page:

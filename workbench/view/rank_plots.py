@@ -8,12 +8,13 @@ from matplotlib import colormaps
 from matplotlib.patches import Patch
 
 from workbench.bench.verdict import Verdict
+from workbench.runtime.cpu.races import Access
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traffic import Traffic
 from workbench.view.style import Plot, literal, size_label, tidy, where
 
-_EMULATOR = where("CPU emulator", "emulated")
+_EMULATOR = "CPU emulator"
 _ACTIONS = {
     "put": "#0b5cad",
     "signal": "#2e9e5b",
@@ -127,16 +128,14 @@ def plot_verdict(verdict: Verdict) -> Plot:
             left - 0.4,
             color=_ACTIONS[each.action],
         )
-        axes.text(left - 0.5, y, f"line {each.line.number}", ha="right", va="center", fontsize=7)
-    points = [
-        (
-            order[access.step],
-            height(
-                access.rank, next((i for i, lane in enumerate(lanes) if lane[0] == access.line), 0)
-            ),
-        )
-        for access in racing
-    ]
+        axes.text(left - 0.5, y, str(each.line), ha="right", va="center", fontsize=7)
+
+    def lane_of(access: Access) -> int:
+        actions = ("put", "signal", "write") if access.writes else ("read", "wait")
+        found = (i for i, lane in enumerate(lanes) if lane[0] == access.line and lane[1] in actions)
+        return next(found, 0)
+
+    points = [(order[access.step], height(access.rank, lane_of(access))) for access in racing]
     if points:
         axes.plot(
             *zip(*points, strict=True), "o", color="#d11", markersize=7, markeredgecolor="white"
@@ -147,7 +146,7 @@ def plot_verdict(verdict: Verdict) -> Plot:
     for rank in range(1, verdict.ranks):
         axes.axhline(rank - 0.5, color="#dddddd", lw=0.8)
     axes.set_yticks(range(verdict.ranks), [f"rank {rank}" for rank in range(verdict.ranks)])
-    axes.set(xticks=[], xlabel="order of events", xlim=(-0.07 * len(steps) - 1, len(steps)))
+    axes.set(xticks=[], xlabel="order of events", xlim=(-0.1 * len(steps) - 1, len(steps)))
     axes.set_ylim(verdict.ranks - 0.5, -0.5)
     axes.set_title(
         literal(f"Race on {verdict.races[0].where}" if racing else verdict.subject), fontsize=11

@@ -19,7 +19,6 @@ _COLOURS = {
 }
 _OTHER_COLOURS = ("#8e44ad", "#d6339a", "#8c564b", "#b8a000", "#34495e", "#e07b91", "#5d3fd3")
 _TOPOLOGIES = {
-    "emulated": "ranks emulated on the CPU",
     "shared-gpu": "all ranks share this one GPU, so nothing crosses NVLink",
     "multi-gpu": "one GPU for each rank",
 }
@@ -55,7 +54,7 @@ def colours(names: list[str]) -> dict[str, str]:
         first = zlib.crc32(name.encode()) % len(_OTHER_COLOURS)
         order = _OTHER_COLOURS[first:] + _OTHER_COLOURS[:first]
         free = next((colour for colour in order if colour not in chosen.values()), order[0])
-        chosen[name] = _COLOURS.get(name, free)
+        chosen[name] = _COLOURS.get(name.partition("\n")[0], free)  # a second line says where
     return chosen
 
 

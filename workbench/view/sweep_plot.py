@@ -74,12 +74,12 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     fixed = [
         _name(key, shown[key].dropna().iloc[0])
         for key in ("experiment", "ranks", "dtype", "hidden", "op")
-        if key in shown and shown[key].nunique() == 1
+        if key in shown and shown[key].nunique() == 1 and shown[key].notna().all()
     ]
     figure.suptitle(literal(", ".join(fixed)), fontsize=11)
     notes = [" | ".join(where(*place) for place in places) + "."]
     if table.attrs.get("stored"):
-        notes.insert(0, "Stored reference results; ours were not measured in this run.")
+        notes.insert(0, "Our times are stored reference results, not from this run.")
     if "latency_p10_us" in shown and metric in ("latency_us", "algbw", "busbw"):
         notes.append("Median, with the 10th to 90th percentile as a band.")
     if wrong:
@@ -104,7 +104,8 @@ def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str])
 
     timed = metric in ("latency_us", "algbw", "busbw")
     for name, unsorted in panel.groupby("contender", sort=False):
-        rows, colour, main = unsorted.sort_values("bytes"), palette[str(name)], name == "workbench"
+        rows, colour = unsorted.sort_values("bytes"), palette[str(name)]
+        main = name == next(iter(palette))  # wide, so that it shows under an equal one
         axes.plot(
             rows["bytes"],
             rows[metric],

@@ -19,6 +19,10 @@ from workbench.runtime.errors import KernelFault, ResourceExhausted
 
 # A child that keeps storing, and so looks alive, is stopped after this many timeouts.
 _LONGEST_RUN = 12
+_PARTS = {
+    "emulator": ("scheduler", "barriers", "workspace", "accesses", "summary", "process"),
+    "tracker": ("tracker",),
+}
 _ONE_RUN_AT_A_TIME = threading.Lock()
 
 
@@ -55,16 +59,20 @@ class _Job(ctypes.Structure):
     )
 
 
+def build_all() -> None:
+    for name, parts in _PARTS.items():
+        build_emulator(name, parts)
+
+
 @cache
 def emulator() -> ctypes.CDLL:
-    parts = ("scheduler", "barriers", "workspace", "accesses", "summary", "process")
     # Global, because kernels find the emulator's functions by name when they load.
-    return ctypes.CDLL(str(build_emulator("emulator", parts)), mode=ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(build_emulator("emulator", _PARTS["emulator"])), mode=ctypes.RTLD_GLOBAL)
 
 
 @cache
 def _tracker() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(build_emulator("tracker", ["tracker"])))
+    library = ctypes.CDLL(str(build_emulator("tracker", _PARTS["tracker"])))
     library.wb_tracker_new.restype = c_void_p
     library.wb_tracker_report.restype = ctypes.c_char_p
     return library
