@@ -70,7 +70,9 @@ def python():
 
 
 @pytest.fixture(autouse=True)
-def _no_old_graphs(request):
-    """An earlier test's graph, collected in the middle of a capture, would invalidate it."""
+def _gpu_left_clean(request):
+    """An old graph that is collected during a capture invalidates it, and workers share memory."""
+    yield
     if request.node.get_closest_marker("gpu"):
         gc.collect()
+        torch.cuda.empty_cache()
