@@ -86,7 +86,9 @@ def test_a_failing_notebook_shows_and_stops_no_other(tmp_path, python):
         good,
         "--out",
         out,
-        JUPYTER_PATH=str(tmp_path / "jupyter"),
+        JUPYTER_PATH=os.pathsep.join(
+            [str(tmp_path / "jupyter"), os.environ.get("JUPYTER_PATH", "")]
+        ),
     )
     assert done.returncode == 1 and "good: passed" in done.stdout, done.stdout + done.stderr
     index = (out / "index.html").read_text()

@@ -1,6 +1,9 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import product
 
+import nbformat
 import pytest
 import torch
 
@@ -45,6 +48,22 @@ def test_every_kernel_compiles_without_a_gpu(architecture, monkeypatch):
     assert any(("multicast", True) in each.constants for each in variants) == (architecture > 80)
     for variant in variants:
         assert compiler.build_cubin(variant, architecture, 8, 8).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.uint8])
+def test_the_kernels_that_we_teach_compile_for_the_gpu(dtype):
+    texts = re.findall(
+        r"```cuda\n(.*?)```", (files.NOTEBOOKS.parent / "README.md").read_text(), re.S
+    )
+    for path in files.NOTEBOOKS.glob("*.ipynb"):
+        texts += [cell.source for cell in nbformat.read(path, 4).cells]
+    sources = [text.partition("\n")[2] for text in texts if text.startswith("%%kernel")]
+    assert len(sources) >= 2
+    sources.append(sources[-1].replace("T>() + first", "T>() + step * count + first"))
+    with wb.World(4, backend="cpu") as world:
+        for source, timeline in product(sources, (False, True)):
+            made = wb.Kernel(source).variant(world, 256, defines={"T": dtype})
+            assert compiler.build_cubin(made, 90, 4, 4, timeline).stat().st_size > 0
 
 
 def variant(kernel):

@@ -71,7 +71,12 @@ def build_cubin(
     if timeline:
         macros["WB_TIMELINE"] = 1
     source = variant.source
-    translation = source.translate(macros, dict(variant.defines), dict(variant.constants))
+    translation = source.translate(
+        macros,
+        dict(variant.defines),
+        dict(variant.constants),
+        global_pointers=variant.global_pointers,
+    )
     headers = {name: text for name, text in translation.headers.items() if "emulator/" not in name}
     options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device", "-lineinfo"]
     version, includes = toolkit()
@@ -85,8 +90,9 @@ def build_cubin(
             compiled = result.get(timeout=_SECONDS)
         except Empty:
             raise CompileError(
-                f"NVRTC did not finish {source.name} in {_SECONDS} s. It is known to hang on "
-                "some copies of whole structs; copy member by member, as wb::Pack does."
+                f"NVRTC did not finish {source.name} in {_SECONDS} s. Version 13.0 can hang "
+                "on copies of whole structs, and on pointers that a loop reassigns; try copying "
+                "members, or indexing."
             ) from None
         if isinstance(compiled, str):
             raise source.compile_error(compiled)
