@@ -89,10 +89,10 @@ class Parameter:
     def is_output(self) -> bool:
         return self.is_pointer and "const" not in self.declared.split("*")[0].split()
 
-    def from_word(self, word: str, global_pointers: bool) -> str:
+    def from_word(self, word: str) -> str:
         if self.is_list:  # its word has the items' place, and above that their number
             return f"{self.declared}{{arguments + wb::u32({word}), int({word} >> 32)}}"
-        if self.is_pointer and global_pointers:
+        if self.is_pointer:
             return f"({self.declared})wb::detail::as_pointer({word})"
         if self.is_float:
             bits = word if self.type == "double" else f"wb::u32({word})"
@@ -170,16 +170,14 @@ class Source:
 
     def translate(
         self,
-        macros: Mapping[str, int],
+        macros: Mapping[str, int | str],
         defines: Mapping[str, Define],
         constants: Mapping[str, int],
         adapt: Callable[[str, str, int], str] = lambda text, file, first_line: text,
-        global_pointers: bool = False,
     ) -> Translation:
         """The kernel inside its entry point. `constants` replace arguments of their name.
 
         `adapt` rewrites the kernel and its own headers. The verbs have their twins already.
-        `global_pointers` tells the compiler that tensors are in global memory.
         """
         lines = [f"#define {name} {value}" for name, value in macros.items()]
         lines += ['#include "device/entry.cuh"']
@@ -192,7 +190,7 @@ class Source:
         for index, parameter in enumerate(self.parameters):
             known = constants.get(parameter.name)
             word = f"arguments[{index}]" if known is None else str(int(known))
-            arguments.append(parameter.from_word(word, global_pointers))
+            arguments.append(parameter.from_word(word))
         lines += [
             f'#line {self.first_line} "{self.file}"',
             adapt(self._as_device_function(), self.file, self.first_line),

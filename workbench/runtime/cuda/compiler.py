@@ -61,22 +61,19 @@ def build_cubin(
     variant: Variant, architecture: int, world_size: int, local_ranks: int, timeline: bool = False
 ) -> Path:
     """The kernel for `sm_<architecture>`, for launches that host `local_ranks` ranks."""
-    macros = {
+    macros: dict[str, int | str] = {
         "WB_RANKS": variant.ranks,
         "WB_WORLD": world_size,
         "WB_LOCAL_RANKS": local_ranks,
         "WB_CLUSTER": variant.cluster,
         "WB_ARGUMENTS": variant.argument_words,
     }
+    if not variant.global_pointers:
+        macros["__cvta_global_to_generic(address)"] = "((void*)(address))"
     if timeline:
         macros["WB_TIMELINE"] = 1
     source = variant.source
-    translation = source.translate(
-        macros,
-        dict(variant.defines),
-        dict(variant.constants),
-        global_pointers=variant.global_pointers,
-    )
+    translation = source.translate(macros, dict(variant.defines), dict(variant.constants))
     headers = {name: text for name, text in translation.headers.items() if "emulator/" not in name}
     options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device", "-lineinfo"]
     version, includes = toolkit()
