@@ -106,8 +106,8 @@ def all_reduce_rmsnorm(
         residuals = tensors.per_rank(group, "residual", residual)
         tensors.require_like("residual", residuals, shape, dtype)
     for name, value, least in (("eps", eps, 0.0), ("weight_bias", weight_bias, -math.inf)):
-        if not isinstance(value, Real) or not math.isfinite(value) or value < least:
-            kind = "a finite number" + (" of at least 0" if least == 0 else "")
+        if not isinstance(value, Real) or not abs(value) <= tensors.FLOAT_MAX or value < least:
+            kind = "a finite float32" + (" of at least 0" if least == 0 else "")
             raise InvalidArgument(f"{name} must be {kind}, not {value!r}.")
     normed = tensors.output(group, "out", out, shape, dtype)
     summed = tensors.output(group, "residual_out", residual_out, shape, dtype)

@@ -47,6 +47,8 @@ def move(
     root: int = 0,
     ends: list[tuple[int, ...]] | None = None,
 ) -> None:
+    if kernel is not None:
+        require_edit_of(kernel, KERNELS)
     found = None
     if len(row_bytes) == 1 and pattern != UNEVEN and row_bytes[0] % PACK_BYTES == 0:
         found = find_registration(group.world, [own[0] for own in out])
@@ -71,7 +73,7 @@ def _plan(group: Group, problem: Move) -> tuple[str, Plan, int]:
     # With uneven splits no rank knows the largest, so all take the same grid for any size.
     usable = ["move_tagged"] * bool(grid) + ["move_direct"] * bool(problem.registered)
     name = [*usable, "move_staged"][0]
-    if problem.kernel and require_edit_of(problem.kernel, KERNELS) in [*usable, "move_staged"]:
+    if problem.kernel and problem.kernel.original in [*usable, "move_staged"]:
         name = str(problem.kernel.original)
     elif problem.kernel:
         raise NotForThisKernel(f"{problem.kernel.name} cannot make this call; {name} would.")

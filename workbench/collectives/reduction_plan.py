@@ -40,6 +40,8 @@ def reduce(
     kernel: Kernel | None,
     name: str | None = None,
 ) -> None:
+    if kernel is not None:
+        name = require_edit_of(kernel, KERNELS)
     scatter, nbytes = operation == "reduce_scatter", x[0].nbytes
     found = None if scatter else find_registration(group.world, out)
     place = found and (found.number, found.offset)
@@ -54,8 +56,6 @@ def _plan(group: Group, problem: Reduction) -> tuple[Plan, tuple[int, ...]]:
     units = ceil_div(out_bytes, UNIT_BYTES)
     grid = tagged_grid(group, units) if out_bytes * group.size <= _MOST_TAGGED_BYTES else None
     name = problem.name or ("reduce_tagged" if grid else "reduce_staged")
-    if problem.kernel:
-        name = require_edit_of(problem.kernel, KERNELS)
     kernel = problem.kernel or Kernel.builtin(name)
     defines = {
         "T": problem.dtype,

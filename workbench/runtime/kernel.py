@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -17,7 +18,7 @@ from workbench.runtime.files import KERNELS
 from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group, require_group
 from workbench.runtime.launch import Plan
 from workbench.runtime.source import C_TYPES, Define, Parameter, Source, read_kernel_file
-from workbench.runtime.tensors import per_rank, require_choice, require_integer
+from workbench.runtime.tensors import FLOAT_MAX, per_rank, require_choice, require_integer
 
 _MAX_BLOCKS = 1 << 20  # the epoch counts leaving blocks in 20 bits
 
@@ -279,6 +280,8 @@ def _numbers(group: Group, parameter: Parameter, value: Any) -> list[Any]:
         ):
             shown = repr(each) if isinstance(each, Real) else f"a {type(each).__name__}"
             raise InvalidArgument(f"`{parameter.declared} {parameter.name}` cannot take {shown}.")
+        if parameter.type == "float" and FLOAT_MAX < abs(convert(each)) < math.inf:
+            raise InvalidArgument(f"`float {parameter.name}` cannot take {each!r}.")
     return [convert(each) for each in values]
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A list over the local ranks, or a bare tensor where there is one; any DLPack array will do.
 Tensors = Any
+FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 def dtype_name(dtype: torch.dtype) -> str:
