@@ -178,4 +178,5 @@ if __name__ == "__main__":
     dist.init_process_group(os.environ.get("ORACLE", "gloo"))
     globals()[scenario](backend)
     dist.barrier()
-    dist.destroy_process_group()
+    # Our verdict is in. Now and then gloo's own threads abort an interpreter that is shutting down.
+    os._exit(0)

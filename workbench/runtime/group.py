@@ -49,6 +49,7 @@ class Group:
         self._plans: dict[Hashable, Any] = {}
         self._resident: dict[Hashable, int] = {}
         self.side_streams: list[torch.cuda.Stream] = []
+        self.process_group: Any = None  # where calls go through torch.distributed
         self._header: Window | None = Window(0, (), ())
         if world.maps_memory:
             self._header = self._allocate(HEADER_BYTES)
@@ -106,7 +107,7 @@ class Group:
             return
         self.world.backend.synchronize()
         self.world.groups.remove(self)
-        self._header = None
+        self._header = self.process_group = None
         self._workspaces.clear()
         self._captured.clear()
         self.forget_plans()

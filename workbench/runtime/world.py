@@ -228,6 +228,8 @@ class World(Group):
         self.backend.reset()
         for group in reversed(self.groups[:]):
             Group.close(group)
+        # Or it outlives destroy_process_group(), and gloo's threads can abort the process at exit.
+        self.processes.group = None
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
