@@ -2,6 +2,8 @@ import gc
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,39 @@ def python():
         )
 
     return run
+
+
+@pytest.fixture
+def compile_for_gpus(need, monkeypatch):
+    """Compiles what `launch_all(world)` launches with a GPU's budget, and names those kernels.
+
+    Nothing runs. The world has 8 ranks, and the targets are sm_80, sm_90 and sm_100.
+    """
+    need(find_spec("cupy"), "cupy")
+    import workbench as wb
+    from workbench.runtime.backend import Budget
+    from workbench.runtime.cuda import compiler
+
+    def variants_of(launch_all, cluster):
+        variants = set()
+        with wb.World(8, backend="cpu", multicast=cluster > 1) as world:
+            backend = world.backend
+            monkeypatch.setattr(backend, "budget", lambda _: Budget(16, 512, cluster))
+            monkeypatch.setattr(backend, "resident_blocks", lambda *_: 1 << 20)
+            monkeypatch.setattr(backend, "submit", lambda call: variants.add(call.plan.variant))
+            launch_all(world)
+        return variants
+
+    def compile_all(launch_all):
+        names = set()
+        for cluster, architectures in ((1, [80]), (8, [90, 100])):
+            for variant, architecture in product(variants_of(launch_all, cluster), architectures):
+                cubin = compiler.build_cubin(variant, architecture, 8, 8)
+                assert cubin.read_bytes().startswith(b"\x7fELF")
+                names.add(Path(variant.source.file).stem)
+        return names
+
+    return compile_all
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,8 @@ _LAZY = {
     "explore": "view.panel",
 }
 
+_PACKAGES = ("balance", "layers", "moe", "onesided")
+
 __all__ = [
     "CollectiveTimeout",
     "CompileError",
@@ -55,13 +57,15 @@ __all__ += list(_LAZY)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, *_PACKAGES]
 
 
 def load_ipython_extension(shell: Any) -> None:

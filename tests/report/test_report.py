@@ -1,5 +1,4 @@
 import os
-import re
 import sys
 import zipfile
 from importlib.util import find_spec
@@ -52,12 +51,9 @@ def test_an_installed_wheel_writes_a_report_that_opens_offline(tmp_path, python,
     figures = {"index": len(NOTEBOOKS)}
     for source in NOTEBOOKS:
         cells = notebooks.read_notebook(report / source.name).cells
-        drawing = [
-            c
-            for c in cells
-            if c.cell_type == "code" and re.search(r"wb.plot\(|who_sends|beside_log", c.source)
-        ]
-        figures[source.stem] = len(drawing)
+        outputs = [output for cell in cells for output in cell.get("outputs", [])]
+        figures[source.stem] = sum("image/png" in each.get("data", {}) for each in outputs)
+        assert figures[source.stem] >= 2, source.stem
     for name, count in figures.items():
         page.goto((report / f"{name}.html").as_uri())
         widths = page.eval_on_selector_all("img", "all => all.map(each => each.naturalWidth)")

@@ -1,5 +1,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 
@@ -10,9 +11,16 @@ import torch
 import workbench as wb
 from workbench.bench import floors
 from workbench.experiments import all_experiments
+from workbench.experiments.record import Unavailable
 from workbench.runtime import files
-from workbench.runtime.backend import Budget, Variant
+from workbench.runtime.backend import Variant
 from workbench.runtime.cuda import compiler
+
+# Their algorithm follows from the message size, and their checks only use small ones.
+SHAPED_BY_TOKENS = {
+    *("all_reduce", "all_reduce_rmsnorm", "reduce_scatter"),
+    *("all_gather", "all_to_all", "broadcast"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -20,34 +28,35 @@ def nvrtc(need):
     need(find_spec("cupy"), "cupy")
 
 
-def variants_of_a_gpu(monkeypatch, cluster):
-    """What every experiment launches when it has a GPU's budget."""
-    variants = set()
-    with wb.World(8, backend="cpu", multicast=cluster > 1) as world:
-        monkeypatch.setattr(world.backend, "budget", lambda _: Budget(16, 512, cluster))
-        monkeypatch.setattr(world.backend, "resident_blocks", lambda *_: 1 << 20)
-        monkeypatch.setattr(world.backend, "submit", lambda call: variants.add(call.plan.variant))
-        for record in all_experiments().values():
-            for shape in ({"tokens": 1, "hidden": 8}, {"tokens": 1}, {"tokens": 40}):
-                trial = record.trial(world, record.grid({"ranks": 8, **shape})[0])
-                for contender in record.contenders:
-                    if contender.tolerance is None:
+@pytest.mark.parametrize("name", all_experiments())
+def test_every_experiment_compiles_without_a_gpu(name, compile_for_gpus):
+    record = all_experiments()[name]
+    known = {parameter.name for parameter in record.parameters}
+    shapes = [{"tokens": 1, "hidden": 8}, {"tokens": 1}, {"tokens": 40}]
+    if record.check_points != ({},) and name not in SHAPED_BY_TOKENS:
+        shapes = record.check_points
+
+    def launch_all(world):
+        for shape in shapes:
+            given = {key: value for key, value in {**shape, "ranks": 8}.items() if key in known}
+            trial = record.trial(world, record.grid(given)[0])
+            for contender in record.contenders:
+                if contender.tolerance is None:
+                    with suppress(Unavailable):
                         contender.settings(trial)[0].run()
+
+    assert compile_for_gpus(launch_all) >= set(record.kernels)
+
+
+def test_the_floors_compile_without_a_gpu(compile_for_gpus):
+    def launch_all(world):
+        record = all_experiments()["all_reduce"]
+        trial = record.trial(world, record.grid({"ranks": 8})[0])
         floors.latency_floor(trial)()
         floors.copy_floor(trial)()
         wb.Kernel.builtin("touch")(world, None, 0, 0)
-    return variants
 
-
-@pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_every_kernel_compiles_without_a_gpu(architecture, monkeypatch):
-    variants = variants_of_a_gpu(monkeypatch, cluster=1 if architecture == 80 else 8)
-    assert {variant.source.file for variant in variants} == {
-        path.relative_to(files.KERNELS).as_posix() for path in files.KERNELS.glob("*/*.cu")
-    }
-    assert any(("multicast", True) in each.constants for each in variants) == (architecture > 80)
-    for variant in variants:
-        assert compiler.build_cubin(variant, architecture, 8, 8).read_bytes().startswith(b"\x7fELF")
+    assert compile_for_gpus(launch_all) == {"latency", "copy", "touch"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.uint8])

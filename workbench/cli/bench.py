@@ -157,3 +157,6 @@ def _plain(record: Any, table: Any) -> str:
     ]
     lines += [f"# {name} was left out: {why}" for name, why in table.attrs["skipped"].items()]
     return "\n".join(lines)
+
+
+COMMANDS = (bench,)

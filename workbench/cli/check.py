@@ -65,3 +65,6 @@ def _mutants(names: list[str], ranks: int, schedules: int) -> bool:
     caught = sum(outcome.caught_by is not None for outcome in outcomes)
     print(f"{caught} of {len(outcomes)} mutants caught; no false alarm on the originals.")
     return caught >= _MUST_CATCH * len(outcomes)
+
+
+COMMANDS = (check,)

@@ -82,3 +82,6 @@ def doctor(
         except WorkbenchError as error:
             print(f"missing  {name:13} {error}", flush=True)
     raise typer.Exit(0 if working & {"CPU backend", "GPU backend"} else 1)
+
+
+COMMANDS = (doctor,)

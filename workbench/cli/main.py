@@ -1,14 +1,22 @@
-"""The commands, and what becomes of their errors. Each imports what it needs when it runs."""
+"""Finds the `COMMANDS` of the modules here. Each command imports what it needs when it runs."""
 
+import importlib
+import pkgutil
 import sys
+from collections.abc import Callable
+from typing import get_type_hints
 
 import typer
 
-from workbench.cli.bench import bench
-from workbench.cli.check import check
-from workbench.cli.doctor import doctor
-from workbench.cli.notebooks import lab, report
+from workbench import cli
 from workbench.runtime.errors import InvalidArgument, WorkbenchError
+
+
+def _settings(command: Callable[..., None]) -> dict[str, bool]:
+    """A command that takes the context reads the options that it does not declare from there."""
+    passes_on = typer.Context in get_type_hints(command).values()
+    return {"allow_extra_args": passes_on, "ignore_unknown_options": passes_on}
+
 
 app = typer.Typer(
     help="A workbench for the GPU kernels of multi-GPU LLM inference.",
@@ -17,12 +25,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command(context_settings=_PASSES_ON)(report)
-app.command(context_settings=_PASSES_ON)(lab)
-app.command(context_settings=_PASSES_ON)(bench)
-app.command(context_settings=_PASSES_ON)(check)
-app.command()(doctor)
+for _module in pkgutil.iter_modules(cli.__path__):
+    if _module.name != "main":
+        _found = importlib.import_module(f"{cli.__name__}.{_module.name}")
+        for _command in getattr(_found, "COMMANDS", ()):
+            app.command(context_settings=_settings(_command))(_command)
 
 
 def main() -> None:
