@@ -44,6 +44,8 @@ WB_VERB float __frcp_rn(float x) { return 1.f / x; }
 WB_VERB float __fdividef(float a, float b) { return a / b; }
 WB_VERB float __fadd_rn(float a, float b) { return a + b; }
 WB_VERB float __fmul_rn(float a, float b) { return a * b; }
+WB_VERB float __fdiv_rn(float a, float b) { return a / b; }
+WB_VERB void sincosf(float x, float* sine, float* cosine) { *sine = sinf(x), *cosine = cosf(x); }
 WB_VERB bool isnan(double x) { return x != x; }
 WB_VERB bool isinf(double x) { return __builtin_isinf(x); }
 WB_VERB bool isfinite(double x) { return __builtin_isfinite(x); }
@@ -68,6 +70,13 @@ WB_VERB int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 WB_VERB unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 WB_VERB unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
   return ((unsigned long long)high << 32 | low) >> (by & 31);
+}
+WB_VERB unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= unsigned(bytes >> (choice >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
 }
 
 #define WB_REINTERPRET(name, To, From) \

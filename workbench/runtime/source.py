@@ -18,6 +18,7 @@ C_TYPES = {
     torch.bfloat16: ("__nv_bfloat16", "nv_bfloat16"),
     torch.float32: ("float",),
     torch.float64: ("double",),
+    torch.float8_e4m3fn: ("wb::Fp8", "Fp8"),
     torch.int8: ("int8_t",),
     torch.uint8: ("uint8_t",),
     torch.int16: ("int16_t", "short"),
@@ -181,6 +182,10 @@ class Source:
         """
         lines = [f"#define {name} {value}" for name, value in macros.items()]
         lines += ['#include "device/entry.cuh"']
+        included = self.headers
+        if torch.float8_e4m3fn in defines.values():
+            lines.append('#include "device/quantize.cuh"')
+            included = with_includes(lines[-1], self.edits) | included
         for name, value in sorted(defines.items()):
             if isinstance(value, torch.dtype):
                 lines.append(f"using {name} = {C_TYPES[value][0]};")
@@ -202,7 +207,7 @@ class Source:
         ]
         headers = {
             name: text if is_runtime_file(name) else adapt(text, name, 1)
-            for name, text in self.headers.items()
+            for name, text in included.items()
         }
         return Translation(f"wb_{self.name}", "\n".join(lines), headers)
 

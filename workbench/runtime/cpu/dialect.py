@@ -15,7 +15,7 @@ _MISSING = {
     r"\b(tex[123]D|surf[123]D)\w*": "textures and surfaces",
     r"\b__(activemask|match_\w+_sync|reduce_\w+_sync)\b": "this warp operation; use shuffles",
     r"\b(__pipeline_\w+|memcpy_async)\b": "asynchronous copies",
-    r"\b__nv_fp[468]\w*": "8-bit and smaller float types",
+    r"\b__nv_fp[468]\w*": "8-bit and smaller float types; use wb::Fp8 of device/quantize.cuh",
     r"\b__managed__\b": "managed memory",
     r"\b(malloc|free)\s*\(|\bnew\s+\w": "allocation in a kernel",
 }
