@@ -14,7 +14,7 @@ import torch
 
 from workbench.experiments import flashinfer_library
 from workbench.runtime.errors import InvalidArgument
-from workbench.runtime.files import KERNELS, REFERENCE_RESULTS, digest, write_text
+from workbench.runtime.files import KERNELS, REFERENCE_RESULTS, digest, read_text, write_text
 
 FORMAT, VERSION = "collective-workbench results", 1
 MAX_FILE_BYTES = 256 << 20
@@ -81,19 +81,6 @@ def _as_cell(value: object) -> object:
     # A spreadsheet would run these as formulas.
     is_formula = isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if is_formula else text
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    """A user's text file, in whichever Unicode encoding an editor or a shell saved it."""
-    try:
-        if not path.is_file():
-            raise InvalidArgument(f"{path} is not a file.")
-        if path.stat().st_size > most_bytes:
-            raise InvalidArgument(f"{path} is larger than the limit of {most_bytes >> 20} MiB.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.") from error
-    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,6 +1,7 @@
-"""Where the package's own files are, and how it writes files without ever leaving half of one."""
+"""Where the package's own files are, how it reads a user's, and how it never writes half of one."""
 
 import hashlib
+import json
 import os
 import tempfile
 import uuid
@@ -11,12 +12,32 @@ from pathlib import Path
 
 import platformdirs
 
+from workbench.runtime.errors import InvalidArgument
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 INSTALLED = (_PACKAGE / "_assets").is_dir()
 _ASSETS = _PACKAGE / "_assets" if INSTALLED else _PACKAGE.parent
 KERNELS = _ASSETS / "kernels"
 NOTEBOOKS = _ASSETS / "notebooks"
 REFERENCE_RESULTS = _ASSETS / "reports" / "reference"
+
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    """A user's file, or an error that says why it cannot be read."""
+    try:
+        if not path.is_file():
+            raise InvalidArgument(f"{path} is not a file.")
+        if path.stat().st_size > most_bytes:
+            raise InvalidArgument(f"{path} is larger than the limit of {most_bytes >> 20} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """A user's text file, in whichever Unicode encoding an editor or a shell saved it."""
+    data = read_bytes(path, most_bytes)
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 @contextmanager
