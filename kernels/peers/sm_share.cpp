@@ -1,4 +1,4 @@
-// Linked into a peer's library with --wrap (workbench/experiments/flashinfer.py).
+// Linked into a peer's library with --wrap (workbench/experiments/flashinfer_library.py).
 //
 // The peer sizes its grids for a whole GPU and waits without a deadline, so its ranks could hang on
 // one card. This tells each that it has only a share, and lets us see a grid before it runs.
@@ -8,12 +8,13 @@ extern "C" {
 
 struct {
   int multiprocessors;  // what the peer is told; 0 tells the truth
-  int dry_run;          // describe the next launches below instead of making them
+  int dry_run;          // instead of launching, describe below the launch that fills the GPU most
   int blocks, threads, cluster, resident_blocks;
 } workbench_share;
 
 cudaError_t __real_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
-cudaError_t __real_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments);
+cudaError_t __real_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                       void** arguments);
 
 cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   const cudaError_t status = __real_cudaDeviceGetAttribute(value, attribute, device);
@@ -22,28 +23,32 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   return status;
 }
 
-cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
+cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                       void** arguments) {
   if (!workbench_share.dry_run) return __real_cudaLaunchKernelExC(config, kernel, arguments);
-  workbench_share.blocks = config->gridDim.x;
-  workbench_share.threads = config->blockDim.x;
-  workbench_share.cluster = 1;
+  const int blocks = config->gridDim.x * config->gridDim.y * config->gridDim.z;
+  const int threads = config->blockDim.x * config->blockDim.y * config->blockDim.z;
+  int cluster = 1, resident = 0;
   for (unsigned i = 0; i < config->numAttrs; ++i)
     if (config->attrs[i].id == cudaLaunchAttributeClusterDimension)
-      workbench_share.cluster = config->attrs[i].val.clusterDim.x;
-  int resident = 0;
+      cluster = config->attrs[i].val.clusterDim.x;
   cudaError_t status;
-  if (workbench_share.cluster > 1) {
+  if (cluster > 1) {
     status = cudaOccupancyMaxActiveClusters(&resident, kernel, config);
-    resident *= workbench_share.cluster;
+    resident *= cluster;
   } else {
     int device = 0, multiprocessors = 0;
     cudaGetDevice(&device);
     __real_cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-    status = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, config->blockDim.x,
+    status = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads,
                                                            config->dynamicSmemBytes);
     resident *= multiprocessors;
   }
-  workbench_share.resident_blocks = status == cudaSuccess ? resident : 0;
+  if (status != cudaSuccess) resident = 0;
+  auto& kept = workbench_share;
+  if (kept.blocks == 0 || long(blocks) * kept.resident_blocks > long(kept.blocks) * resident)
+    kept.blocks = blocks, kept.threads = threads, kept.cluster = cluster,
+    kept.resident_blocks = resident;
   cudaGetLastError();
   return cudaSuccess;
 }

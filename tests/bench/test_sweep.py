@@ -116,7 +116,7 @@ def test_the_other_modes(mode):
 
 @pytest.mark.gpu
 def test_flashinfer_runs_beside_us_with_a_stream_for_each_rank(need):
-    need(flashinfer_library.missing() is None, "FlashInfer")
+    need(flashinfer_library.missing("all_reduce") is None, "FlashInfer")
     table = wb.sweep("all_reduce", ranks=2, tokens=8, samples=3).set_index("contender")
     for name in ("workbench", "flashinfer/oneshot", "flashinfer/twoshot"):
         assert table.correct[name] and table.streams[name] == "per-rank"

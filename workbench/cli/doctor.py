@@ -62,7 +62,8 @@ def doctor(
         from workbench.experiments import flashinfer_library
 
         print("Building FlashInfer's all-reduce, which takes about 5 minutes ...", flush=True)
-        flashinfer_library.build()
+        for name in flashinfer_library.LIBRARIES:
+            flashinfer_library.build(name)
     probes: dict[str, Callable[[], str]] = {
         "CPU backend": lambda: _backend("cpu"),
         "GPU backend": lambda: _backend("cuda"),

@@ -37,7 +37,7 @@ def _shares(trial: Trial) -> list[int]:
     """How many multiprocessors to tell each rank that it has."""
     world = trial.world
     whole = torch.cuda.get_device_properties(world.devices[0]).multi_processor_count
-    sharing = max(map(world.devices.count, world.devices))
+    sharing = flashinfer_library.ranks_on_a_gpu(world)
     even = whole // 16 * 16 // sharing
     return sorted({even // 2, even, whole // sharing, min(2 * even, whole), whole})
 
@@ -63,13 +63,11 @@ def _settings(oneshot: bool, trial: Trial) -> list[Setting]:
     fused = "weight" in trial.inputs
     named = {**trial.inputs, **outputs, "table": tables}
     views = [{k: tvm_ffi.from_dlpack(v[r]) for k, v in named.items()} for r in range(world.size)]
-    devices = [tvm_ffi.device("cuda", device.index) for device in world.devices]
 
     def launch(function: Any, rank: int, pdl: str, in_float32: bool) -> None:
         own = views[rank]
         plain, normed = (None, own["out"]) if fused else (own["out"], None)
-        stream = world.backend.stream_of(rank).cuda_stream
-        with tvm_ffi.use_raw_stream(devices[rank], stream):
+        with flashinfer_library.on_rank(world, rank):
             function(
                 *(own["x"], world.size, rank, tokens, hidden, own["table"]),
                 *(pdl != "off", oneshot, pdl != "trigger early", in_float32, int(fused)),
@@ -83,21 +81,14 @@ def _settings(oneshot: bool, trial: Trial) -> list[Setting]:
                 launch(function, rank, pdl, in_float32)
         return tuple(outputs.values())
 
-    sharing = max(map(world.devices.count, world.devices))
+    sharing = flashinfer_library.ranks_on_a_gpu(world)
     settings: dict[object, Setting] = {}
     for count, pdl, in_float32 in product(_shares(trial), _PDL[: 2 + oneshot], (True, False)):
-        function, share = flashinfer_library.load(count)
-        share.dry_run, share.blocks = True, 0
-        try:
-            launch(function, 0, pdl, in_float32)
-        except (RuntimeError, ValueError):  # it refuses the shape
-            continue
-        finally:
-            share.dry_run = False
+        module, share = flashinfer_library.load("all_reduce", count)
+        function = module.trtllm_allreduce_fusion
         # All ranks' blocks must be resident, and with an early trigger their successors' too.
         launches = sharing * (2 if pdl == "trigger early" and sharing > 1 else 1)
-        if 0 < share.blocks * launches <= share.resident_blocks:
-            grid = {"blocks": share.blocks, "threads": share.threads, "cluster": share.cluster}
+        if grid := share.grid_of(partial(launch, function, 0, pdl, in_float32), launches):
             configuration = {"multiprocessors": count, **grid, "pdl": pdl, "fp32_acc": in_float32}
             setting = Setting(partial(run, function, pdl, in_float32), configuration)
             settings.setdefault((*grid.values(), pdl, in_float32), setting)
@@ -112,7 +103,7 @@ ALL_REDUCE = tuple(
         partial(_settings, name == "oneshot"),
         launches=True,
         peer=True,
-        missing=flashinfer_library.missing,
+        missing=partial(flashinfer_library.missing, "all_reduce"),
     )
     for name in ("oneshot", "twoshot")
 )

@@ -1,11 +1,13 @@
-"""Builds FlashInfer's all-reduce so that several ranks can share a GPU, and loads it."""
+"""Builds FlashInfer's kernels so that several ranks can share a GPU, and loads them."""
 
 import ctypes
 import dataclasses
+import importlib
 import importlib.util
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -15,9 +17,17 @@ import torch
 
 from workbench.runtime.errors import CompileError, Unimplemented
 from workbench.runtime.files import KERNELS, cache_directory, digest, replacing
+from workbench.runtime.world import World
 
 _SHIM = KERNELS / "peers" / "sm_share.cpp"
 _INSTALL = 'In the project\'s folder, run pip install ".[peers]"'
+# What describes each of its libraries, and the one source that we need of it, if not all.
+LIBRARIES = {
+    "all_reduce": ("flashinfer.jit.comm", "gen_trtllm_comm_module", "trtllm_allreduce_fusion.cu"),
+    "helix": ("flashinfer.jit.comm", "gen_dcp_alltoall_module", None),
+    "moe": ("flashinfer.jit.comm", "gen_moe_alltoall_module", None),
+    "gate": ("flashinfer.jit", "gen_dsv3_fused_routing_module", None),
+}
 
 
 class Share(ctypes.Structure):
@@ -33,6 +43,19 @@ class Share(ctypes.Structure):
         )
     )
 
+    def grid_of(self, launch: Callable[[], object], launches: int) -> dict[str, int] | None:
+        """The fullest grid of `launch`, which does not run; None unless `launches` of them fit."""
+        self.dry_run, self.blocks = True, 0
+        try:
+            launch()
+        except (RuntimeError, ValueError):  # it refuses the shape
+            return None
+        finally:
+            self.dry_run = False
+        if not 0 < self.blocks * launches <= self.resident_blocks:
+            return None
+        return {"blocks": self.blocks, "threads": self.threads, "cluster": self.cluster}
+
 
 def _folder() -> Path:
     return cache_directory() / "peers" / digest(_SHIM.read_text())
@@ -46,59 +69,72 @@ def _architecture() -> str:
     return "".join(filter(str.isdigit, listed.split()[0]))
 
 
-def find() -> Path | None:
-    built = _folder().glob(f"flashinfer-*-sm{_architecture()}.so")
+def find(name: str) -> Path | None:
+    built = _folder().glob(f"{name}-*-sm{_architecture()}.so")
     return max(built, key=os.path.getmtime, default=None)
 
 
 def built_version() -> str | None:
-    library = find()
+    library = next(filter(None, map(find, LIBRARIES)), None)
     return library.name.split("-")[1] if library else None
 
 
-def missing() -> str | None:
+def missing(*names: str) -> str | None:
+    """What to do before the libraries `names`, by default all, can be loaded."""
     if importlib.util.find_spec("tvm_ffi") is None:
         return f"FlashInfer is not installed. {_INSTALL}, then workbench doctor --build-peers."
-    if find() is None:
-        return "FlashInfer is not built yet. Run workbench doctor --build-peers (5 minutes)."
+    if not all(map(find, names or LIBRARIES)):
+        return "FlashInfer is not built yet. Run workbench doctor --build-peers (10 minutes)."
     return None
 
 
-def build() -> Path:
+def build(name: str) -> Path:
     """Compile FlashInfer's own source with its own flags; only the link differs. Needs nvcc."""
+    package, describe, only = LIBRARIES[name]
     try:
-        from flashinfer.jit.comm import gen_trtllm_comm_module
-    except ImportError as error:
-        raise Unimplemented(f"FlashInfer does not import ({error}). {_INSTALL}.") from error
-    try:
-        whole = gen_trtllm_comm_module()
-        sources = [each for each in whole.sources if each.name == "trtllm_allreduce_fusion.cu"]
+        whole = getattr(importlib.import_module(package), describe)()
         module = dataclasses.replace(
             whole,
-            name="workbench_allreduce",
-            sources=[*sources, _SHIM],
+            name=f"workbench_{name}",
+            sources=[*(each for each in whole.sources if only in (None, each.name)), _SHIM],
             extra_ldflags=["-Wl,--wrap=cudaDeviceGetAttribute", "-Wl,--wrap=cudaLaunchKernelExC"],
         )
         module.build()
+    except ImportError as error:
+        raise Unimplemented(f"FlashInfer does not import ({error}). {_INSTALL}.") from error
     except RuntimeError as error:
         raise CompileError(f"FlashInfer did not build; it needs nvcc.\n{error}") from error
-    library = _folder() / f"flashinfer-{version('flashinfer-python')}-sm{_architecture()}.so"
+    library = _folder() / f"{name}-{version('flashinfer-python')}-sm{_architecture()}.so"
     with replacing(library) as draft:
         shutil.copyfile(module.jit_library_path, draft)
     return library
 
 
 @cache
-def load(multiprocessors: int) -> tuple[Any, Share]:
-    """Its `trtllm_allreduce_fusion`, believing that the GPU has this many multiprocessors."""
+def load(name: str, multiprocessors: int = 0, copy_number: int = 0) -> tuple[Any, Share]:
+    """A library that believes that the GPU has this many multiprocessors; with 0, the truth.
+
+    It reads that and its environment variables only once, so each setting needs its own copy.
+    """
     import tvm_ffi
 
-    library = find()
+    library = find(name)
     assert library is not None
-    # It asks only once, so each share needs its own copy of the library.
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copy(library, Path(folder, f"flashinfer_{multiprocessors}.so"))
-        function = tvm_ffi.load_module(str(copy)).trtllm_allreduce_fusion
+        copy = shutil.copy(library, Path(folder, f"{name}_{multiprocessors}_{copy_number}.so"))
+        module = tvm_ffi.load_module(str(copy))
         share = Share.in_dll(ctypes.CDLL(str(copy)), "workbench_share")
     share.multiprocessors = multiprocessors
-    return function, share
+    return module, share
+
+
+def on_rank(world: World, rank: int) -> Any:
+    """A context in which its calls go to the rank's device and stream."""
+    import tvm_ffi
+
+    device = tvm_ffi.device("cuda", world.devices[rank].index)
+    return tvm_ffi.use_raw_stream(device, world.backend.stream_of(rank).cuda_stream)
+
+
+def ranks_on_a_gpu(world: World) -> int:
+    return max(map(world.devices.count, world.devices))
