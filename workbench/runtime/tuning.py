@@ -1,0 +1,167 @@
+"""The tuning table: what `wb.tune` found to be fastest, for operations to look up.
+
+An operation asks `world.tuning.choose(...)` while it plans a call, and gets a configuration: a dict
+whose keys mean something to that operation alone. An empty one stands for its own rules.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import platformdirs
+
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.files import digest, kernel_source_hash, read_text, write_text
+
+if TYPE_CHECKING:
+    from workbench.runtime.group import Group
+    from workbench.runtime.world import World
+
+FILE_VARIABLE = "WORKBENCH_TUNING_FILE"
+FORMAT, VERSION = "collective-workbench tuning", 1
+_MAX_FILE_BYTES = 16 << 20
+
+Configuration = Mapping[str, int | str]
+
+
+class Key(NamedTuple):
+    case: str  # the operation, where it runs, and all of its shape but the size
+    size: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    configuration: Configuration  # empty where nothing beat the defaults
+    algorithm: str  # the fastest under the default launch rules; empty if there is no choice
+    default_us: float
+    tuned_us: float
+    tried: int
+
+
+def tuning_file() -> Path:
+    """Not in the cache, which may be deleted at any time."""
+    default = platformdirs.user_data_path("workbench") / "tuning.json"
+    return Path(os.environ.get(FILE_VARIABLE) or default).expanduser()
+
+
+class Tuning:
+    """A world's copy of the table. All its processes use the file of the first."""
+
+    def __init__(self, world: World) -> None:
+        self.path, self._writes = tuning_file(), world.processes.rank == 0
+        rows: list[dict[str, Any]] = []
+        if self._writes:
+            try:
+                rows = _read(self.path)
+            except InvalidArgument as error:
+                warnings.warn(f"{error} It is ignored; wb.tune() replaces it.", stacklevel=4)
+        self._cases: dict[str, dict[int, Entry]] = {}
+        for row in world.meet("the tuning table", rows)[0]:
+            self._cases.setdefault(row.pop("case"), {})[row.pop("size")] = _entry(row)
+        self._trying: tuple[Configuration, list[Key]] | None = None
+
+    def choose(self, group: Group, operation: str, size: int, **shape: int | str) -> Configuration:
+        """The winner at `size`; or between two tuned sizes, the algorithm that won at both."""
+        world = group.world
+        # A launch that fits one share of the GPU may not fit another.
+        share = "x".join(map(str, astuple(group.budget())))
+        place = [world.device_name, world.topology, *["multicast"] * bool(group.header.multicast)]
+        named = {"ranks": group.size, "share": share, **dict(sorted(shape.items()))}
+        case = ", ".join([operation, *place, *(f"{name}={each}" for name, each in named.items())])
+        if self._trying is not None:
+            self._trying[1].append(Key(case, size))
+            return self._trying[0]
+        entries = self._cases.get(case, {})
+        if size in entries:
+            return entries[size].configuration
+        below = max((each for each in entries if each < size), default=None)
+        above = min((each for each in entries if each > size), default=None)
+        if below is None or above is None or entries[below].algorithm != entries[above].algorithm:
+            return {}
+        return {"algorithm": entries[below].algorithm} if entries[below].algorithm else {}
+
+    def find(self, key: Key) -> Entry | None:
+        return self._cases.get(key.case, {}).get(key.size)
+
+    @contextmanager
+    def trying(self, world: World, configuration: Configuration) -> Iterator[list[Key]]:
+        """Calls in the block get `configuration`. Yields the keys that they have asked for."""
+        asked: list[Key] = []
+        before, self._trying = self._trying, (configuration, asked)
+        _replan(world)
+        try:
+            yield asked
+        finally:
+            self._trying = before
+            _replan(world)
+
+    def keep(self, world: World, key: Key, entry: Entry) -> None:
+        """Use `entry` from now on, and add it to the file."""
+        self._cases.setdefault(key.case, {})[key.size] = entry
+        _replan(world)
+        if self._writes:
+            try:
+                _add(self.path.resolve(), key._asdict() | asdict(entry))
+            except OSError as error:
+                raise InvalidArgument(
+                    f"Cannot write {self.path}: {error.strerror}. {FILE_VARIABLE} names the file."
+                ) from error
+
+
+def _replan(world: World) -> None:
+    for group in world.groups:
+        group.forget_plans()
+
+
+def _entry(row: Mapping[str, Any]) -> Entry:
+    return Entry(**{name: row[name] for name in Entry.__dataclass_fields__})
+
+
+def _checksum(rows: object) -> str:
+    return digest(json.dumps(rows, sort_keys=True))
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    if not os.path.exists(path):
+        return []
+    try:
+        stored = json.loads(read_text(path, _MAX_FILE_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InvalidArgument(f"The tuning file {path} is damaged ({error}).") from None
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        problem = f'is none: its "format" is not "{FORMAT}"'
+    elif stored.get("version") != VERSION:
+        problem = f"has version {stored.get('version')!r}, and this release reads {VERSION}"
+    elif stored.get("kernel_source_hash") != kernel_source_hash():
+        problem = "is outdated: the kernels have changed since it was written"
+    elif stored.get("checksum") != _checksum(stored.get("entries")):
+        # So that no configuration is launched which was not checked.
+        problem = "is damaged or was edited: its checksum is wrong"
+    else:
+        return list(stored["entries"])
+    raise InvalidArgument(f"The tuning file {path} {problem}.")
+
+
+def _add(path: Path, row: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f".{path.name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # a tuner on another GPU may be adding too
+        try:
+            rows = _read(path)
+        except InvalidArgument:
+            rows = []
+            if path.is_file():
+                path.replace(path.with_name(f"{path.name}.old"))
+        by_key = {(each["case"], each["size"]): each for each in [*rows, row]}
+        rows = [by_key[key] for key in sorted(by_key)]
+        head = {"format": FORMAT, "version": VERSION, "kernel_source_hash": kernel_source_hash()}
+        stored = head | {"checksum": _checksum(rows), "entries": rows}
+        write_text(path, json.dumps(stored, indent=1) + "\n")
