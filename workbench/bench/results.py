@@ -14,7 +14,7 @@ import torch
 
 from workbench.experiments import flashinfer_library
 from workbench.runtime.errors import InvalidArgument
-from workbench.runtime.files import KERNELS, REFERENCE_RESULTS, digest, read_text, write_text
+from workbench.runtime.files import REFERENCE_RESULTS, kernel_source_hash, read_text, write_text
 
 FORMAT, VERSION = "collective-workbench results", 1
 MAX_FILE_BYTES = 256 << 20
@@ -29,12 +29,6 @@ COLUMNS = (
     "topology",
 )
 _FIGURES = ("latency_us", "algbw", "busbw")
-
-
-def kernel_source_hash() -> str:
-    """Covers all that runs on the GPU."""
-    paths = sorted(KERNELS.glob("*/*.cu*"))
-    return digest([(path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in paths])
 
 
 def describe_environment() -> dict[str, Any]:

@@ -12,13 +12,13 @@ from workbench.collectives.steps import (
     plan_steps,
     tagged_grid,
 )
-from workbench.collectives.sum_config import PACK_BYTES, ceil_div
+from workbench.collectives.sum_config import PACK_BYTES
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.launch import Plan
 from workbench.runtime.registered import find_registration
-from workbench.runtime.tensors import dtype_name
+from workbench.runtime.tensors import ceil_div, dtype_name
 
 ALL_GATHER, BROADCAST, ALL_TO_ALL, UNEVEN = range(4)  # kernels/collectives/routes.cuh
 KERNELS = ("move_tagged", "move_staged", "move_direct")

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from workbench.collectives.steps import UNIT_BYTES, plan_steps, tagged_grid
-from workbench.collectives.sum_config import PACK_BYTES, ceil_div
+from workbench.collectives.sum_config import PACK_BYTES
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.launch import Plan
 from workbench.runtime.registered import find_registration
-from workbench.runtime.tensors import dtype_name
+from workbench.runtime.tensors import ceil_div, dtype_name
 
 OPS = ("sum", "prod", "max", "min", "avg")  # kernels/collectives/combine.cuh
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)

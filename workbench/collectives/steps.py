@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from workbench.collectives.sum_config import ceil_div
 from workbench.runtime.backend import Variant
 from workbench.runtime.group import Group
+from workbench.runtime.tensors import ceil_div
 
 RUN_BYTES = 2048
 UNIT_BYTES = 8  # kernels/collectives/tagged.cuh

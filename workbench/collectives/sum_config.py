@@ -6,6 +6,7 @@ The rules come from a sweep of shapes on an H200 (bf16, hidden 7168, 2 to 8 rank
 from dataclasses import dataclass
 
 from workbench.runtime.backend import Budget
+from workbench.runtime.tensors import ceil_div
 
 PACK_BYTES = 16
 RUN = 32  # packs that a warp moves at once
@@ -22,10 +23,6 @@ class Config:
     @property
     def tile_packs(self) -> int:
         return self.packs * self.threads * self.cluster
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
 
 
 def term_packs(ranks: int, packs: int) -> int:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from workbench.collectives import sum_config
-from workbench.collectives.sum_config import PACK_BYTES, Config, ceil_div
+from workbench.collectives.sum_config import PACK_BYTES, Config
 from workbench.runtime.errors import ResourceExhausted
 from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
-from workbench.runtime.tensors import dtype_name
+from workbench.runtime.tensors import ceil_div, dtype_name
 
 ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS = range(3)  # kernels/collectives/tiles.cuh
 

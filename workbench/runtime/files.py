@@ -61,6 +61,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
+def kernel_source_hash() -> str:
+    """Covers all that runs on the GPU."""
+    paths = sorted(KERNELS.glob("*/*.cu*"))
+    return digest([(path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in paths])
+
+
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="workbench-")

@@ -20,6 +20,10 @@ Tensors = Any
 FLOAT_MAX = torch.finfo(torch.float32).max
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
