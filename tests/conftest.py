@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -12,6 +13,8 @@ from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+_NO_TUNING = tempfile.TemporaryDirectory()  # the user's tuned settings must not reach a test
+os.environ["WORKBENCH_TUNING_FILE"] = os.path.join(_NO_TUNING.name, "tuning.json")
 torch.set_num_threads(1)  # the tests already run side by side
 
 settings.register_profile(

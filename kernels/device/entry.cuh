@@ -19,7 +19,7 @@ WB_VERB void* as_pointer(u64 argument) {
 #ifdef WB_EMULATED
   return reinterpret_cast<void*>(argument);
 #else
-  return __cvta_global_to_generic(argument);
+  return pointer<void>(argument);
 #endif
 }
 

@@ -45,7 +45,9 @@ def test_every_experiment_compiles_without_a_gpu(name, compile_for_gpus):
                     with suppress(Unavailable):
                         contender.settings(trial)[0].run()
 
-    assert compile_for_gpus(launch_all) >= set(record.kernels)
+    # These serve only other operators than the sum, and reduce_scatter launches them too.
+    others = {"reduce_tagged"} if name == "all_reduce" else set()
+    assert compile_for_gpus(launch_all) >= set(record.kernels) - others
 
 
 def test_the_floors_compile_without_a_gpu(compile_for_gpus):

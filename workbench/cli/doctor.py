@@ -61,7 +61,7 @@ def doctor(
     if build_peers:
         from workbench.experiments import flashinfer_library
 
-        print("Building FlashInfer's all-reduce, which takes about 5 minutes ...", flush=True)
+        print("Building FlashInfer's kernels, which takes about 10 minutes ...", flush=True)
         for name in flashinfer_library.LIBRARIES:
             flashinfer_library.build(name)
     probes: dict[str, Callable[[], str]] = {

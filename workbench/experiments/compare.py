@@ -44,6 +44,8 @@ def _wrong_elements(
 ) -> Tensor:
     nearest = right.to(wanted.dtype)
     wrong = (got != nearest) & ~(got.isnan() & nearest.isnan())
+    if wanted.slack:
+        wrong &= ~((got.double() - right.double()).abs() <= wanted.slack)
     if not wanted.dtype.is_floating_point or not wanted.rounded or not wrong.any():
         return wrong
     limits = torch.finfo(wanted.dtype)

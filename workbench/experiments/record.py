@@ -82,6 +82,7 @@ class Expected:
     dtype: torch.dtype
     ulps: int = 0
     rounded: bool = True  # whether other contenders may differ, by adding in another order
+    slack: float = 0.0  # an absolute error that is allowed too, where terms can cancel
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,8 @@ class Experiment:
             )
         values = {"ranks": values["ranks"]} | values
         points = [dict(zip(values, at, strict=True)) for at in product(*values.values())]
-        return [self._sized(point, "hidden" in given) for point in points]
+        keep_hidden = "hidden" in given or "hidden" not in values
+        return [self._sized(point, keep_hidden) for point in points]
 
     def _sized(self, point: dict[str, Any], keep_hidden: bool) -> Point:
         if (nbytes := point.pop("bytes", None)) is None:
@@ -233,7 +235,7 @@ class Experiment:
 
         inputs = self.make_inputs(point, draw)
         expected = {
-            name: Expected(local(each.values), each.dtype, each.ulps, each.rounded)
+            name: replace(each, values=local(each.values))
             for name, each in self.oracle(inputs, point).items()
         }
         return Trial(self, world, point, {name: local(x) for name, x in inputs.items()}, expected)

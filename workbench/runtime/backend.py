@@ -38,9 +38,6 @@ class Variant:
     cluster: int
     shared_bytes: int
     list_words: int = 0  # room for the items of its wb::List parameters
-    # Marking addresses as global saves a little, but NVRTC 13.0 can then loop forever on a pointer
-    # that a loop reassigns. So only the built-in kernels and their edits do.
-    global_pointers: bool = False
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -143,6 +143,10 @@ class Group:
             self._captured.add(window)
         return window
 
+    def release_workspace(self, name: str) -> None:
+        """Free a workspace that no captured graph uses. No call that uses it may be running."""
+        self._workspaces.pop(name, None)
+
     def budget(self) -> Budget:
         return self.world.backend.budget(len(self.world.groups))
 

@@ -162,7 +162,6 @@ class Kernel:
             cluster,
             shared_bytes,
             list_words,
-            global_pointers=self.original is not None,
         )
 
     def plan(

@@ -39,8 +39,21 @@ def as_tensor(name: str, value: object) -> Tensor:
         raise InvalidArgument(f"{name} cannot be shared through DLPack: {error}") from error
 
 
-def per_rank(group: Group, name: str, value: Tensors, *, shared: bool = False) -> list[Tensor]:
-    """`value` as contiguous tensors on the ranks' devices. If `shared`, one may serve all."""
+def extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last, with any padding."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def per_rank(
+    group: Group, name: str, value: Tensors, *, shared: bool = False, strided: bool = False
+) -> list[Tensor]:
+    """`value` as tensors on the ranks' devices, contiguous unless they may be `strided`.
+
+    If `shared`, one may serve all.
+    """
     devices = group.devices
     if not isinstance(value, list):
         if isinstance(value, tuple) or not (shared or len(devices) == 1):
@@ -62,7 +75,7 @@ def per_rank(group: Group, name: str, value: Tensors, *, shared: bool = False) -
             raise InvalidArgument(
                 f"{name}[{index}] is on {tensor.device}, but its rank is on {device}."
             )
-        if tensor.layout != torch.strided or not tensor.is_contiguous():
+        if tensor.layout != torch.strided or not (strided or tensor.is_contiguous()):
             raise InvalidArgument(f"{name}[{index}] is not contiguous; call .contiguous() on it.")
         tensors.append(tensor)
     return tensors

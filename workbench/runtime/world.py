@@ -144,7 +144,7 @@ class World(Group):
         self.groups: list[Group] = []
         self.delays: dict[int, float] = {}
         self.recording: Timeline | None = None
-        self.registrations = 0
+        self.registrations = self.resets = 0
         self.least_workspace_bytes = 1
         self._reported = False
         self.backend: Backend
@@ -219,6 +219,7 @@ class World(Group):
                     for memory in window.local:
                         memory.zero_()
             self.failures.clear()
+            self.resets += 1
             self._reported = False
             self.backend.synchronize()
             self.meet("end of reset")  # and none starts before all are clear

@@ -16,6 +16,7 @@ from workbench.runtime.cpu.symbols import Queued
 from workbench.runtime.errors import CompileError, KernelFault, ResourceExhausted
 from workbench.runtime.launch import Call
 from workbench.runtime.processes import Processes
+from workbench.runtime.tensors import extent
 from workbench.runtime.traffic import Traffic
 
 _MAX_FIBERS = 1 << 18
@@ -39,7 +40,7 @@ def _load(variant: Variant, timeline: bool) -> tuple[Path, int]:
 
 
 def _span(tensor: torch.Tensor) -> native.Range:
-    return native.Range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    return native.Range(tensor.data_ptr(), tensor.data_ptr() + extent(tensor))
 
 
 class CpuBackend(Backend):

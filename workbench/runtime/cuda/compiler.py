@@ -68,8 +68,6 @@ def build_cubin(
         "WB_CLUSTER": variant.cluster,
         "WB_ARGUMENTS": variant.argument_words,
     }
-    if not variant.global_pointers:
-        macros["__cvta_global_to_generic(address)"] = "((void*)(address))"
     if timeline:
         macros["WB_TIMELINE"] = 1
     source = variant.source
@@ -88,8 +86,7 @@ def build_cubin(
         except Empty:
             raise CompileError(
                 f"NVRTC did not finish {source.name} in {_SECONDS} s. Version 13.0 can hang "
-                "on copies of whole structs, and on pointers that a loop reassigns; try copying "
-                "members, or indexing."
+                "on copies of whole structs; try copying their members."
             ) from None
         if isinstance(compiled, str):
             raise source.compile_error(compiled)
