@@ -4,7 +4,9 @@ import importlib
 import sys
 from typing import Any
 
+from workbench.collectives import helix
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
+from workbench.collectives.helix import helix_all_to_all, helix_merge, helix_reduce
 from workbench.collectives.movement import all_gather, all_to_all, broadcast
 from workbench.collectives.reduce_scatter import reduce_scatter
 from workbench.runtime.errors import (
@@ -51,6 +53,10 @@ __all__ = [
     "all_reduce_rmsnorm",
     "all_to_all",
     "broadcast",
+    "helix",
+    "helix_all_to_all",
+    "helix_merge",
+    "helix_reduce",
     "reduce_scatter",
 ]
 __all__ += list(_LAZY)

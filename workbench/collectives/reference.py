@@ -34,3 +34,19 @@ def all_reduce_rmsnorm(
     exact = z.double()
     scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)
     return exact * scale * (weight.double() + weight_bias), z
+
+
+def helix_all_to_all(field: Sequence[Tensor], rank_dim: int) -> list[Tensor]:
+    """Rank r gets slice r of every rank's field."""
+    device = field[0].device
+    return [
+        torch.stack([own.select(rank_dim, rank).to(device) for own in field], rank_dim)
+        for rank in range(len(field))
+    ]
+
+
+def helix_merge(o: Tensor, most: Tensor, total: Tensor) -> Tensor:
+    """`o` is [..., ranks, dim]; the row maxima and sums of exponentials are [..., ranks]."""
+    weights = (total * (most - most.amax(-1, keepdim=True)).exp()).where(total > 0, 0.0)
+    weights = (weights / weights.sum(-1, keepdim=True)).nan_to_num(0.0).unsqueeze(-1)
+    return (weights * o).where(weights > 0, 0.0).sum(-2)

@@ -1,0 +1,139 @@
+"""The Helix exchange, alone and fused with the merge."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.collectives import reference
+from workbench.collectives.helix import helix_all_to_all, helix_merge, helix_reduce
+from workbench.experiments import flashinfer_helix
+from workbench.experiments.contenders import ours, plain_torch
+from workbench.experiments.movement import share_for_peers
+from workbench.experiments.record import (
+    RANKS,
+    Contender,
+    Expected,
+    Experiment,
+    Parameter,
+    PerRank,
+    Point,
+    Setting,
+    Trial,
+)
+from workbench.runtime.world import World
+
+ENTRIES = Parameter("entries", 16, tuple(2**power for power in range(13)))
+DIM = Parameter("dim", 512, (64, 128, 256, 512), least=8)
+HALF = Parameter("dtype", "bfloat16", ("bfloat16", "float16"))
+CHANNELS = Parameter("channels", 0, (0, 1, 2, 4, 8, 16))
+
+
+def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+    rows, ranks = (point["entries"], point["ranks"]), range(point["ranks"])
+    return {
+        "partial_o": [draw(*rows, point["dim"]) for _ in ranks],
+        "softmax_stats": [
+            torch.stack([draw(*rows).float(), draw(*rows).float().exp() + 1], -1) for _ in ranks
+        ],
+    }
+
+
+def _exchanged(partial_o: list[Tensor], softmax_stats: list[Tensor]) -> tuple[list[Tensor], ...]:
+    return tuple(reference.helix_all_to_all(field, 1) for field in (partial_o, softmax_stats))
+
+
+def _exchange_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    return {
+        name: Expected(values, values[0].dtype, rounded=False)
+        for name, values in zip(("out", "stats_out"), _exchanged(**inputs), strict=True)
+    }
+
+
+def _merged(o: list[Tensor], stats: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [
+        reference.helix_merge(own.to(dtype), *pairs.to(dtype).unbind(-1))
+        for own, pairs in zip(o, stats, strict=True)
+    ]
+
+
+def _reduce_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    o, stats = _exchanged(**inputs)
+    largest = max(float(own.abs().max()) for own in o) if point["entries"] else 0.0
+    # One rounding to the dtype, after float32 sums whose terms can cancel.
+    exact = Expected(_merged(o, stats, torch.float64), o[0].dtype, ulps=1, slack=1e-5 * largest)
+    return {"out": exact}
+
+
+def _exchange(world: World, *fields: Any, out: Any, stats_out: Any, **options: Any) -> Any:
+    return helix_all_to_all(world, *fields, out=(out, stats_out), **options)
+
+
+def _torch_exchange(world: World, *fields: list[Tensor], channels: int = 0) -> Any:
+    return _exchanged(*fields)
+
+
+def _torch_reduce(world: World, *fields: list[Tensor]) -> list[Tensor]:
+    o, stats = _exchanged(*fields)
+    return [each.to(o[0].dtype) for each in _merged(o, stats, torch.float32)]
+
+
+def _unfused(trial: Trial) -> list[Setting]:
+    between = tuple([torch.empty_like(own) for own in field] for field in trial.inputs.values())
+    outputs = trial.fresh_outputs()
+
+    def run() -> Any:
+        exchanged = trial.call(helix_all_to_all, out=between)
+        return helix_merge(trial.world, *exchanged, out=outputs["out"])
+
+    return [Setting(run, outputs=outputs)]
+
+
+def _message_bytes(point: Point) -> int:
+    return int(point["entries"] * point["ranks"] * (2 * point["dim"] + 8))
+
+
+_experiment = partial(
+    Experiment,
+    make_inputs=_inputs,
+    message_bytes=_message_bytes,
+    bus_factor=share_for_peers,
+    size="entries",
+    positional=("partial_o", "softmax_stats"),
+)
+_CHECK_POINTS = ({"entries": 3, "dim": 64}, {"entries": 0, "dim": 64}, {"entries": 1, "dim": 8})
+
+EXPERIMENTS = (
+    _experiment(
+        name="helix_all_to_all",
+        summary="Every rank gets all ranks' partial outputs and statistics for its own heads.",
+        parameters=(RANKS, ENTRIES, DIM, HALF, CHANNELS),
+        oracle=_exchange_oracle,
+        # The inputs, the outputs, and all but a rank's own part written and read once.
+        floor_bytes=lambda point: (4 * point["ranks"] - 2) * _message_bytes(point),
+        operation=_exchange,
+        contenders=(ours("workbench"), flashinfer_helix.EXCHANGE, plain_torch(_torch_exchange)),
+        kernels=("helix_exchange",),
+        options=lambda point, local_ranks: CHANNELS.unless_default(point),
+        # The last has several laps.
+        check_points=(*_CHECK_POINTS, {"entries": 250, "dim": 64, "channels": 1}),
+    ),
+    _experiment(
+        name="helix_reduce",
+        summary="Every rank gets the attention output of its own heads, merged over all shards.",
+        parameters=(RANKS, ENTRIES, DIM, HALF),
+        oracle=_reduce_oracle,
+        floor_bytes=lambda point: (3 * point["ranks"] - 1) * _message_bytes(point),
+        operation=helix_reduce,
+        contenders=(
+            ours("workbench"),
+            Contender("workbench/unfused", _unfused, tolerance=None, launches=True),
+            flashinfer_helix.EXCHANGE_THEN_MERGE,
+            plain_torch(_torch_reduce),
+        ),
+        kernels=("helix_reduce",),
+        check_points=(*_CHECK_POINTS, {"entries": 300, "dim": 64}),
+    ),
+)
