@@ -5,7 +5,18 @@
 
 namespace wb::detail {
 
-enum class Reason : u32 { none, timeout, mismatch, overlap, peer_failed };
+enum class Reason : u32 {
+  none,
+  timeout,
+  mismatch,
+  overlap,
+  peer_failed,
+  host,
+  proxy,
+  outside,
+  overrun,
+  copy
+};
 
 struct Failure {
   Reason reason;

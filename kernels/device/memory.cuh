@@ -116,8 +116,7 @@ WB_VERB void store_pack(u64 to, const Pack& pack) {
 }
 
 template <Order ORDER, class T>
-WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
-  const u64 to = at.window->base[owner] + at.offset;
+WB_VERB void store_to(u64 to, const T& value) {
   if constexpr (ORDER == Order::plain && sizeof(T) == 16 && alignof(T) == 16) {
     store_pack(to, bit_cast<Pack>(value));
   } else if constexpr (ORDER == Order::plain) {
@@ -139,6 +138,11 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
       asm volatile("st.release.sys.global.u32 [%1], %0;" ::"r"(bits), "l"(to) : "memory");
     else asm volatile("st.relaxed.sys.global.u32 [%1], %0;" ::"r"(bits), "l"(to) : "memory");
   }
+}
+
+template <Order ORDER, class T>
+WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
+  store_to<ORDER>(at.window->base[owner] + at.offset, value);
 }
 
 // Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's

@@ -3,6 +3,11 @@
 
 #ifdef WB_EMULATED
 #include "emulator/cuda.h"
+#elif defined(WB_HOST)  // a host thread beside a GPU
+#define WB_VERB inline
+#define WB_LAMBDA
+#define WB_COLD inline
+inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 #else
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -44,7 +49,7 @@ template <class To, class From>
 WB_VERB To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
   To to;
-#ifdef WB_EMULATED
+#if defined(WB_EMULATED) || defined(WB_HOST)
   __builtin_memcpy(&to, &from, sizeof to);
 #else
   memcpy(&to, &from, sizeof to);

@@ -2,6 +2,7 @@
 // stores, so one that strays is stopped before it happens.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "emulator/machine.h"
@@ -53,6 +54,10 @@ void touch(Thread& thread, Kind kind, Order order, uint64_t address, uint64_t by
   bool in_tensor = false;
   for (uint32_t i = 0; i < launch.tensor_count && !in_tensor; ++i)
     in_tensor = within(address, bytes, launch.tensors[i].begin, launch.tensors[i].end);
+  const wb_region* region = in_tensor ? nullptr : region_at(address, bytes);
+  // A kernel reaches its peers only through the verbs.
+  in_tensor |= region && (region->owner == COMMON || uint32_t(region->owner) == launch.rank ||
+                          launch.is_host());
   const SharedArray* shared = in_tensor ? nullptr : shared_array_at(thread, address, bytes);
   if (!in_tensor && !shared) {
     if (bytes == 0 || in_library(launch, address)) return;
@@ -64,8 +69,9 @@ void touch(Thread& thread, Kind kind, Order order, uint64_t address, uint64_t by
   if (kind == Kind::write && order == Order::plain) *machine->job.progress += 1;
   if (order != Order::plain) give_way();  // it may be spinning
   else if (thread.polled.empty()) perhaps_give_way();
-  log(thread, access_event(kind, order, in_tensor ? Space::tensor : Space::shared, launch.rank,
-                           address, bytes));
+  const Space space = region ? Space::symmetric : in_tensor ? Space::tensor : Space::shared;
+  log(thread,
+      access_event(kind, order, space, region ? region->owner : launch.rank, address, bytes));
 }
 
 inline void hook(Kind kind, Order order, const void* pointer, uint64_t bytes, uint64_t code) {
@@ -78,6 +84,15 @@ inline void hook(Kind kind, Order order, const void* pointer, uint64_t bytes, ui
 }
 
 }  // namespace
+
+const wb_region* region_at(uint64_t address, uint64_t bytes) {
+  const wb_region *first = machine->job.regions, *last = first + machine->job.region_count;
+  const wb_region* after = std::partition_point(
+      first, last, [&](const wb_region& region) { return region.range.begin <= address; });
+  if (after == first) return nullptr;
+  return within(address, bytes, after[-1].range.begin, after[-1].range.end) ? after - 1 : nullptr;
+}
+
 }  // namespace emulator
 
 using namespace emulator;
@@ -114,6 +129,36 @@ WB_EXPORT void* wb_memcpy(void* to, const void* from, unsigned long bytes) {
 WB_EXPORT void* wb_memset(void* to, int byte, unsigned long bytes) {
   hook(Kind::write, Order::plain, to, bytes, WB_CALLER);
   return std::memset(to, byte, bytes);
+}
+
+WB_EXPORT wb_place wb_place_of(const void* pointer, unsigned bytes) {
+  const uint64_t address = uint64_t(pointer);
+  const wb_region* region = region_at(address, bytes);
+  if (!region) {
+    called_from(WB_CALLER);
+    fault("uses a verb on memory that is neither pinned nor in a window", address);
+  }
+  const auto [begin, end] = region->range;
+  return {begin, long(address - begin), 0, long(end - begin), region->owner, bytes,
+          bytes, region->on_host != 0};
+}
+
+WB_EXPORT void wb_copy(void* to, const void* from, unsigned long bytes) {
+  constexpr unsigned long PIECE = 1 << 20;  // a place counts its bytes in 32 bits
+  for (unsigned long done = 0; done < bytes; done += PIECE) {
+    const unsigned piece = std::min(PIECE, bytes - done);
+    char* target = static_cast<char*>(to) + done;
+    const char* source = static_cast<const char*>(from) + done;
+    hook(Kind::read, Order::plain, source, piece, WB_CALLER);
+    if (region_at(uint64_t(target), piece)) {
+      wb_place place = wb_place_of(target, piece);
+      place.alignment = 1;
+      store(called_from(WB_CALLER), place, Order::plain, source);
+    } else {
+      hook(Kind::write, Order::plain, target, piece, WB_CALLER);
+      std::memmove(target, source, piece);
+    }
+  }
 }
 
 // A misaligned access works on a CPU, and would kill the CUDA context on a GPU.

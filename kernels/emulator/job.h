@@ -7,7 +7,14 @@ struct wb_range {
   uint64_t begin, end;
 };
 
-// One rank's part of one call.
+// Memory that outlives a launch and is reached by address: pinned memory, and windows.
+struct wb_region {
+  wb_range range;
+  int32_t owner;  // a rank, or COMMON
+  uint32_t on_host;
+};
+
+// One rank's part of one call, or a host thread for the length of a job.
 struct wb_launch {
   void (*entry)(const void* parameters);
   wb_range parameters;
@@ -15,6 +22,7 @@ struct wb_launch {
   uint32_t tensor_count;
   uint32_t call;  // the same on every rank
   uint32_t rank, local_rank;
+  uint32_t stream;  // the rank, or from MAX_RANKS on a host thread
   uint32_t blocks, threads, cluster, shared_bytes;
   uint32_t pdl;
   uint32_t lateness;  // 1: runs only when no other rank can; 2: only after their waits have expired
@@ -23,14 +31,20 @@ struct wb_launch {
 struct wb_job {
   const wb_launch* launches;
   uint64_t launch_count;
+  const wb_region* regions;
+  uint64_t region_count;
   uint64_t seed;
   uint64_t first_step;
-  double patience;  // seconds to wait for other processes when nothing here can move
+  double patience;       // seconds to wait for other processes when nothing here can move
+  double host_patience;  // and for Python's threads
+  const volatile uint32_t* failed;  // the world's abort flag
   volatile uint64_t* progress;
   int32_t summary_file, event_file, tensor_file;  // descriptors; event_file may be -1
 };
 
 namespace emulator {
+
+constexpr int MAX_RANKS = 64, MAX_STREAMS = 256, COMMON = -1;
 
 enum class Order : uint8_t { plain, relaxed, acquire, release };
 enum class Space : uint8_t { symmetric, tensor, shared };

@@ -16,8 +16,6 @@
 
 namespace emulator {
 
-constexpr int MAX_RANKS = 64;
-
 struct Thread;
 struct Launch;
 
@@ -81,6 +79,8 @@ struct Launch : wb_launch {
   std::vector<Block> all_blocks;
   std::vector<Barrier> all_clusters;
   std::vector<Thread*> waiting_for_predecessor;
+
+  bool is_host() const { return stream >= MAX_RANKS; }
 };
 
 struct Rank {
@@ -108,7 +108,7 @@ struct Machine {
 
   const wb_job& job;
   std::vector<Launch> launches;
-  Rank ranks[MAX_RANKS];
+  std::vector<Rank> ranks = std::vector<Rank>(MAX_RANKS);  // by stream
   uint32_t rank_count = 0;
   Thread* current = nullptr;
   uint64_t step, random_state;
@@ -126,6 +126,7 @@ struct Machine {
   std::unordered_map<uint64_t, Arrival> arrivals;  // by address
   std::vector<Traffic> traffic = std::vector<Traffic>(MAX_RANKS * MAX_RANKS);
 
+  bool closing = false;      // only idle host threads are left
   bool expired = false;      // every deadline has passed
   std::string waits, fault;  // JSON, for the summary
 
@@ -146,7 +147,7 @@ inline Thread& called_from(uint64_t code) {
 }
 
 inline void make_ready(Thread& thread) {
-  machine->ranks[thread.launch->rank].ready.push_back(&thread);
+  machine->ranks[thread.launch->stream].ready.push_back(&thread);
 }
 
 inline void give_way() {
@@ -185,11 +186,15 @@ void note_fault(const Thread& thread, const std::string& what, uint64_t address 
 [[noreturn]] void fault(const std::string& what, uint64_t address = 0);
 void note_waits();
 void write_summary();
+// accesses.cpp
+const wb_region* region_at(uint64_t address, uint64_t bytes);
 // barriers.cpp
 void leave_barriers(Thread& thread);
 // workspace.cpp
+void store(Thread& thread, const wb_place& place, Order order, const void* value);
 void land_one();
 void land_all_of(const Launch& launch);
+void sleep_on_polled(Thread& thread);
 bool wake_sleepers();
 
 }  // namespace emulator

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "emulator/machine.h"
@@ -64,7 +65,7 @@ void trigger(Thread& thread) {
   thread.triggered = true;
   Launch& launch = *thread.launch;
   if (++thread.block->triggered == launch.threads && ++launch.blocks_triggered == launch.blocks)
-    advance(machine->ranks[launch.rank]);
+    advance(machine->ranks[launch.stream]);
 }
 
 void run_kernel() {
@@ -118,14 +119,28 @@ bool move_something(double wire_speed, uint32_t allowed_lateness) {
   return true;
 }
 
-// Lets sleeping threads poll again, for stores from other processes, until the deadline passes.
+bool kernels_have_ended() {
+  return std::all_of(machine->ranks.begin(), machine->ranks.begin() + MAX_RANKS,
+                     [](const Rank& rank) { return rank.queue.empty(); });
+}
+
+double seconds_to_wait() {
+  if (*machine->job.failed) return 0;
+  for (const Rank& rank : machine->ranks)
+    if (!rank.queue.empty())
+      for (const Thread& thread : rank.queue.front()->all_threads)
+        if (thread.asleep && thread.peer == WB_ANY_HOST_THREAD) return machine->job.host_patience;
+  return machine->job.patience;
+}
+
+// Lets sleeping threads poll again, for stores from outside the job, until the deadline passes.
 class Patience {
  public:
   bool lasts() {
     const auto now = std::chrono::steady_clock::now();
     if (progress != *machine->job.progress) since = now;
     progress = *machine->job.progress;
-    if (std::chrono::duration<double>(now - since).count() >= machine->job.patience) return false;
+    if (std::chrono::duration<double>(now - since).count() >= seconds_to_wait()) return false;
     usleep(100);
     return wake_sleepers();
   }
@@ -138,7 +153,7 @@ class Patience {
 void note_stuck_barrier() {
   for (Launch& launch : machine->launches)
     for (Thread& thread : launch.all_threads)
-      if (thread.fiber && launch.ordered)
+      if (thread.fiber && launch.ordered && !launch.is_host())
         return note_fault(thread, "waits at a barrier or shuffle that other threads never reach");
 }
 
@@ -160,8 +175,9 @@ void run_to_end() {
     Dl_info library;
     dladdr(reinterpret_cast<void*>(launch.entry), &library);
     launch.library = uint64_t(library.dli_fbase);
-    machine->ranks[launch.rank].queue.push_back(&launch);
-    machine->rank_count = std::max(machine->rank_count, launch.rank + 1);
+    machine->rank_count = std::max(machine->rank_count, launch.stream + 1);
+    machine->ranks.resize(std::max<size_t>(machine->rank_count, MAX_RANKS));
+    machine->ranks[launch.stream].queue.push_back(&launch);
   }
   for (Rank& rank : machine->ranks) advance(rank);
 
@@ -176,6 +192,11 @@ void run_to_end() {
     }
     if (move_something(wire_speed, 0) || move_something(wire_speed, machine->expired ? 2 : 1))
       continue;
+    if (kernels_have_ended()) {
+      machine->closing = true;
+      if (wake_sleepers()) continue;
+      break;
+    }
     if (machine->expired) {
       note_stuck_barrier();
       break;
@@ -217,6 +238,13 @@ WB_EXPORT unsigned long long wb_now() { return ++machine->step; }
 WB_EXPORT void wb_yield() {
   called_from(WB_CALLER);
   give_way();
+}
+
+WB_EXPORT bool wb_next_step(bool was_busy) {
+  Thread& thread = called_from(WB_CALLER);
+  if (was_busy) give_way();
+  else if (!machine->closing) sleep_on_polled(thread);
+  return !machine->closing;
 }
 
 WB_EXPORT void wb_trap(const char* why) {

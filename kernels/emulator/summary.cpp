@@ -29,7 +29,8 @@ void note_waits() {
   std::map<std::tuple<uint32_t, int, std::string, int>, uint64_t> counts;
   for (const Launch& launch : machine->launches)
     for (const Thread& thread : launch.all_threads)
-      if (thread.asleep) ++counts[{launch.number, thread.peer, thread.file, thread.line}];
+      if (thread.asleep && !launch.is_host())
+        ++counts[{launch.number, thread.peer, thread.file, thread.line}];
   for (const auto& [wait, threads] : counts) {
     const auto& [launch, peer, file, line] = wait;
     append(machine->waits, object({{"launch", number(launch)},

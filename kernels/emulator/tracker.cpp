@@ -18,7 +18,7 @@
 namespace emulator {
 namespace {
 
-constexpr uint32_t RANK_IDS = 64;  // a rank's entry counts its finished launches
+constexpr uint32_t RANK_IDS = MAX_STREAMS;  // a stream's entry counts its finished launches
 constexpr size_t MAX_RACES = 8;
 
 struct Carried {
@@ -104,7 +104,7 @@ class Tracker {
       append(spans, object({{"launch", number(launch)},
                             {"code", number(code)},
                             {"writes", number(kind != Kind::read)},
-                            {"owner", number(owner)},
+                            {"owner", std::to_string(int32_t(owner))},
                             {"address", number(span.address)},
                             {"first", number(span.first)},
                             {"last", number(span.last)}}));
@@ -135,13 +135,13 @@ class Tracker {
     switch (event.kind) {
       case Kind::start:
         launch.threads.resize(launch.shape.blocks * launch.shape.threads);
-        launch.ordinal = ++started[launch.shape.rank];
+        launch.ordinal = ++started[launch.shape.stream];
         launch.first_id = next_id;
         launch_by_first_id[next_id] = event.launch;
         next_id += 4 * launch.threads.size();
         return;
       case Kind::ordered:
-        launch.before = finished[launch.shape.rank];
+        launch.before = finished[launch.shape.stream];
         return;
       case Kind::finish:
         return finish(launch);
@@ -172,18 +172,18 @@ class Tracker {
       clocks.insert(clocks.end(), thread.seen_own_rank.begin(), thread.seen_own_rank.end());
       clocks.insert(clocks.end(), thread.seen_peers.begin(), thread.seen_peers.end());
     }
-    const Clock all = join(std::move(clocks), {{launch.shape.rank, launch.ordinal}});
+    const Clock all = join(std::move(clocks), {{launch.shape.stream, launch.ordinal}});
     // Entries for threads of launches that it knows to be over say nothing more.
     std::vector<Entry> kept;
     for (const Entry& entry : *all) {
       if (entry.id >= RANK_IDS) {
         const TrackedLaunch& of =
             launches[std::prev(launch_by_first_id.upper_bound(entry.id))->second];
-        if (time_of(all, of.shape.rank) >= of.ordinal) continue;
+        if (time_of(all, of.shape.stream) >= of.ordinal) continue;
       }
       kept.push_back(entry);
     }
-    finished[launch.shape.rank] = join({}, std::move(kept));
+    finished[launch.shape.stream] = join({}, std::move(kept));
     launch.threads = std::vector<TrackedThread>();
   }
 
@@ -246,7 +246,7 @@ class Tracker {
     if (earlier.launch == later.launch && earlier.thread == later.thread) return true;
     const TrackedLaunch &theirs = launches[earlier.launch], &ours = launches[later.launch];
     for (const Clock* clock : {&ours.before, &ours.threads[later.thread].known}) {
-      if (time_of(*clock, theirs.shape.rank) >= theirs.ordinal) return true;
+      if (time_of(*clock, theirs.shape.stream) >= theirs.ordinal) return true;
       for (const uint32_t id : theirs.ids(earlier.thread))
         if (time_of(*clock, id) >= earlier.time) return true;
     }
@@ -288,7 +288,7 @@ class Tracker {
     TrackedThread& thread = launch.threads[event.thread];
     for (const Cell::Value& value : cell.values) {
       if (!(value.bytes & bytes)) continue;
-      const bool own = value.carried.rank == launch.shape.rank;
+      const bool own = value.carried.rank == launch.shape.stream;
       const Clock& clock = own ? value.carried.to_own_rank : value.carried.to_peers;
       auto& seen = own ? thread.seen_own_rank : thread.seen_peers;
       if (event.order == Order::acquire) thread.known = join({thread.known, clock});
@@ -302,7 +302,7 @@ class Tracker {
         bytes,
         now,
         {thread.fenced_gpu ? thread.fenced_gpu : launch.before,
-         thread.fenced_system ? thread.fenced_system : launch.before, launch.shape.rank}};
+         thread.fenced_system ? thread.fenced_system : launch.before, launch.shape.stream}};
     if (event.order == Order::release)
       value.carried.to_own_rank = value.carried.to_peers = snapshot(launch, event.thread);
     if (event.detail) {
@@ -337,7 +337,7 @@ class Tracker {
     };
     append(races, object({{"earlier", describe(earlier)},
                           {"later", describe(later)},
-                          {"owner", number(event.owner)},
+                          {"owner", std::to_string(int32_t(event.owner))},
                           {"address", number(event.address)},
                           {"bytes", number(event.bytes)}}));
   }

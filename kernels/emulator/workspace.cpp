@@ -14,7 +14,7 @@ constexpr size_t MAX_FLIGHTS = 4096;
 // Numbers each run of 16 bytes. It leaves addresses out, so that a seed repeats. Runs that share a
 // number only cause early landings and needless wake-ups.
 uint32_t place_number(int owner, long offset) {
-  return ((uint64_t(offset) / 16 << 6 | owner) * 0x9e3779b97f4a7c15 >> 40) % Machine::PLACES;
+  return ((uint64_t(offset) / 16 << 6 | (owner & 63)) * 0x9e3779b97f4a7c15 >> 40) % Machine::PLACES;
 }
 
 void wake(Thread& thread) {
@@ -108,6 +108,36 @@ void count_traffic(Thread& thread, const wb_place& place) {
 
 }  // namespace
 
+void store(Thread& thread, const wb_place& place, Order order, const void* value) {
+  const uint64_t start = checked_address(thread, place, "writes");
+  thread.polled.clear();
+  perhaps_give_way();
+  if (order == Order::release) land_ordered_before(thread);
+  const bool to_peer = place.owner != COMMON && uint32_t(place.owner) != thread.launch->rank;
+  const bool remote = to_peer || place.on_host || thread.launch->is_host();
+  if (to_peer) count_traffic(thread, place);
+  for (uint32_t done = 0, bytes; done < place.bytes; done += bytes) {
+    const uint64_t address = start + done, id = remote ? ++machine->flights_begun : 0;
+    const uint32_t number = place_number(place.owner, place.offset + done);
+    const char* data = static_cast<const char*>(value) + done;
+    bytes = std::min<uint32_t>(place.bytes - done, 16 - address % 16);
+    // Stores to one address keep their order.
+    if (machine->flight_at[number] >= 0) land(machine->flight_at[number]);
+    log(thread,
+        access_event(Kind::write, order, Space::symmetric, place.owner, address, bytes, id));
+    if (!remote) {
+      write_memory(address, data, bytes, number);
+      continue;
+    }
+    while (machine->flights.size() >= MAX_FLIGHTS) land_one();
+    const uint32_t hops = order == Order::plain ? 0 : thread.hops + to_peer;
+    machine->flight_at[number] = machine->flights.size();
+    machine->flights.push_back(
+        {&thread, address, machine->step, id, number, uint32_t(place.owner), bytes, hops, {}});
+    std::memcpy(machine->flights.back().data, data, bytes);
+  }
+}
+
 void land_one() {
   const size_t index = machine->below(machine->flights.size());
   Flight& flight = machine->flights[index];
@@ -119,6 +149,14 @@ void land_one() {
 
 void land_all_of(const Launch& launch) {
   land_where([&](const Flight& flight) { return flight.thread->launch == &launch; });
+}
+
+void sleep_on_polled(Thread& thread) {
+  ++thread.naps;
+  for (uint32_t number : thread.polled) machine->sleepers[number].push_back({&thread, thread.naps});
+  thread.polled.clear();
+  thread.asleep = true;
+  Fiber::suspend();
 }
 
 bool wake_sleepers() {
@@ -149,6 +187,11 @@ WB_EXPORT void wb_load(wb_place place, int order, void* value) {
   const uint64_t address = checked_address(thread, place, "reads");
   // A poll never gives way, or the store that it waits for could slip in before it sleeps.
   if (Order(order) == Order::plain && thread.polled.empty()) perhaps_give_way();
+  // A launch sees its own stores.
+  if (const int32_t flight = machine->flight_at[place_number(place.owner, place.offset)];
+      flight >= 0 && machine->flights[flight].thread->launch == thread.launch &&
+      machine->flights[flight].address / 16 == address / 16)
+    land(flight);
   if (place.bytes == 8 && address % 8 == 0) {
     const uint64_t word = *reinterpret_cast<volatile uint64_t*>(address);
     std::memcpy(value, &word, 8);
@@ -169,33 +212,7 @@ WB_EXPORT void wb_load(wb_place place, int order, void* value) {
 }
 
 WB_EXPORT void wb_store(wb_place place, int order, const void* value) {
-  Thread& thread = called_from(WB_CALLER);
-  const uint64_t start = checked_address(thread, place, "writes");
-  thread.polled.clear();
-  perhaps_give_way();
-  if (Order(order) == Order::release) land_ordered_before(thread);
-  const bool remote = uint32_t(place.owner) != thread.launch->rank;
-  if (remote) count_traffic(thread, place);
-  for (uint32_t done = 0, bytes; done < place.bytes; done += bytes) {
-    const uint64_t address = start + done, id = remote ? ++machine->flights_begun : 0;
-    const uint32_t number = place_number(place.owner, place.offset + done);
-    const char* data = static_cast<const char*>(value) + done;
-    bytes = std::min<uint32_t>(place.bytes - done, 16 - address % 16);
-    // Stores to one address keep their order.
-    if (machine->flight_at[number] >= 0) land(machine->flight_at[number]);
-    log(thread,
-        access_event(Kind::write, Order(order), Space::symmetric, place.owner, address, bytes, id));
-    if (!remote) {
-      write_memory(address, data, bytes, number);
-      continue;
-    }
-    while (machine->flights.size() >= MAX_FLIGHTS) land_one();
-    const uint32_t hops = Order(order) == Order::plain ? 0 : thread.hops + 1;
-    machine->flight_at[number] = machine->flights.size();
-    machine->flights.push_back(
-        {&thread, address, machine->step, id, number, uint32_t(place.owner), bytes, hops, {}});
-    std::memcpy(machine->flights.back().data, data, bytes);
-  }
+  store(called_from(WB_CALLER), place, Order(order), value);
 }
 
 WB_EXPORT void wb_clear_received(wb_place place) {
@@ -239,10 +256,6 @@ WB_EXPORT bool wb_pause(int peer, const char* file, int line) {
     give_way();
     return false;
   }
-  ++thread.naps;
-  for (uint32_t number : thread.polled) machine->sleepers[number].push_back({&thread, thread.naps});
-  thread.polled.clear();
-  thread.asleep = true;
-  Fiber::suspend();
+  sleep_on_polled(thread);
   return false;
 }

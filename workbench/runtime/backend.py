@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -15,6 +15,13 @@ from workbench.runtime.errors import WorkbenchError
 if TYPE_CHECKING:
     from workbench.runtime.launch import Call
     from workbench.runtime.source import Define, Source
+
+
+MAX_RANKS = 64
+MAX_RANK_STREAMS = 8
+# A group's header (kernels/device/call.cuh), in bytes.
+PEER_FAILED_BYTE, FIRST_FLAG_BYTE = 8 * 32, 8 * 176
+HEADER_BYTES = FIRST_FLAG_BYTE + 8 * 32768
 
 
 @dataclass(frozen=True)
@@ -61,11 +68,25 @@ class Window:
     keep_alive: list[object] = field(default_factory=list)
 
 
+@dataclass(frozen=True, eq=False)
+class HostWork:
+    """What a host thread runs (kernels/host/thread.h), and on what."""
+
+    file: str
+    text: str
+    index: int  # of the local rank that it serves
+    rank: int
+    words: Sequence[int]  # its `wb::host::Parameters`
+    tensors: Sequence[torch.Tensor]  # all that it may touch, beside pinned memory and windows
+    isolated: bool  # whether the emulator must run it in a child process
+
+
 class Backend(ABC):
     name: str
     topology: str
     device_name: str
     devices: list[torch.device]  # of the local ranks
+    failures: int  # the address of the world's failure records
     fault: WorkbenchError | None = None  # what stopped a kernel, until reset
 
     @abstractmethod
@@ -78,6 +99,18 @@ class Backend(ABC):
     @abstractmethod
     def host_memory(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes that kernels can write while the host reads them."""
+
+    @abstractmethod
+    def start_thread(self, work: HostWork) -> Callable[[], None]:
+        """Start a host thread, and return what stops it."""
+
+    def declare(self, name: str, memory: torch.Tensor, owner: int | None, on_host: bool) -> None:
+        """Tell the emulator of memory that kernels reach by address, for as long as it lives."""
+        return
+
+    def advance(self) -> None:
+        """Comes between the polls of a Python thread: the emulator runs only when it is called."""
+        return
 
     @abstractmethod
     def budget(self, sharers: int) -> Budget:

@@ -5,15 +5,24 @@ import zlib
 import numpy as np
 import torch
 
-from workbench.runtime.errors import CollectiveTimeout, InvalidArgument, WorkbenchError
+from workbench.runtime.errors import (
+    CollectiveTimeout,
+    InternalError,
+    InvalidArgument,
+    ResourceExhausted,
+    WorkbenchError,
+)
 
 _RECORD = np.dtype(
     [(name, "<u4") for name in ("reason", "rank", "peer", "line", "ours", "theirs")]
     + [("file", "S40")]
 )
-_TIMEOUT, _MISMATCH, _OVERLAP, _PEER_FAILED = 1, 2, 3, 4
+_TIMEOUT, _MISMATCH, _OVERLAP, _PEER_FAILED, _HOST, _PROXY, _OUTSIDE, _OVERRUN, _COPY = range(1, 10)
 # A cause comes before its consequences.
-_PRECEDENCE = (_OVERLAP, _MISMATCH, _TIMEOUT, _PEER_FAILED)
+_PRECEDENCE = (
+    *(_OUTSIDE, _OVERRUN, _COPY, _OVERLAP, _MISMATCH),
+    *(_HOST, _PROXY, _TIMEOUT, _PEER_FAILED),
+)
 ADVICE = "Check that every rank makes the same calls in the same order, then call world.reset()."
 
 
@@ -45,6 +54,29 @@ class Failures:
         reason, rank, peer, line, ours, theirs, file = record.tolist()
         operation, details = self._calls[ours]
         site = file.split(b"\0")[0].decode(errors="replace") + f":{line}"
+        if reason == _OUTSIDE:
+            return InvalidArgument(
+                f"{operation}: rank {rank} was refused an access outside its window, or to a rank, "
+                f"signal or counter that does not exist ({site}; rank {peer} was meant). "
+                "Call world.reset() to go on."
+            )
+        if reason == _OVERRUN:
+            return ResourceExhausted(
+                f"{operation}: rank {rank} overran its ring of {theirs} descriptors, with the "
+                "credit check skipped. Flush sooner, make the ring larger or check credits, then "
+                "call world.reset()."
+            )
+        if reason == _COPY:
+            return InternalError(
+                f"{operation}: a copy of rank {rank}'s host thread failed with CUDA error {theirs}."
+            )
+        if reason in (_HOST, _PROXY):
+            who = "the host" if reason == _HOST else "its proxy thread"
+            return CollectiveTimeout(
+                f"{operation}: rank {rank} waited {self._timeout:g} s for {who} ({site}).\n{more}"
+                "Check that the thread is running, and that nothing allocates or loads a module "
+                "while a kernel waits for it; then call world.reset()."
+            )
         if reason == _OVERLAP:
             return InvalidArgument(
                 f"{operation}: two calls on one group ran at once on rank {rank}. Replay a "

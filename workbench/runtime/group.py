@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from workbench.runtime.backend import Budget, Variant, Window
+from workbench.runtime.backend import HEADER_BYTES, PEER_FAILED_BYTE, Budget, Variant, Window
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.files import digest
 from workbench.runtime.registered import register
@@ -18,8 +18,6 @@ from workbench.runtime.tensors import require_integer
 if TYPE_CHECKING:
     from workbench.runtime.world import World
 
-HEADER_BYTES = 8 * (176 + 32768)  # kernels/device/call.cuh
-_PEER_FAILED_BYTE = 8 * 32
 # The built-in kernels have two workspaces: one that is all zero between calls, for data that is its
 # own flag, and a small one for messages that go in steps. Together they stay under 256 MiB.
 MAX_WORKSPACE_BYTES = 128 << 20
@@ -123,7 +121,7 @@ class Group:
         return self._header
 
     def peer_has_failed(self) -> bool:
-        return any(bool(memory[_PEER_FAILED_BYTE]) for memory in self.header.local)
+        return any(bool(memory[PEER_FAILED_BYTE]) for memory in self.header.local)
 
     def windows(self) -> Iterator[Window]:
         if self._header is not None:

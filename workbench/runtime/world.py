@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from types import TracebackType
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from workbench.runtime.backend import Backend
+from workbench.runtime.backend import MAX_RANKS, Backend
 from workbench.runtime.cpu.backend import CpuBackend
 from workbench.runtime.cuda.compiler import require_gpu
 from workbench.runtime.errors import (
@@ -28,8 +28,8 @@ from workbench.runtime.processes import Job, Processes
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traffic import Traffic
+from workbench.runtime.tuning import Tuning
 
-MAX_RANKS = 64
 BACKENDS = ("auto", "cuda", "cpu")
 
 
@@ -142,6 +142,7 @@ class World(Group):
         self.timeout, self.processes, self.ranks_here = processes.timeout, processes, ranks_here
         self.seed = require_integer("seed", seed, 0, 2**64 - 1)
         self.groups: list[Group] = []
+        self.closers: list[Callable[[], None]] = []  # what must end before the memory goes
         self.delays: dict[int, float] = {}
         self.recording: Timeline | None = None
         self.registrations = self.resets = 0
@@ -158,6 +159,8 @@ class World(Group):
                 self.backend = CudaBackend(size, devices, processes, multicast)
             self.maps_memory = all(self.meet("mapping", map_memory)) and self.backend.can_map()
             self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
+            self.backend.failures = self.failures.address
+            self.tuning = Tuning(self)
             Group.__init__(self, self, size)
 
     @property
@@ -225,8 +228,10 @@ class World(Group):
             self.meet("end of reset")  # and none starts before all are clear
 
     def close(self) -> None:
-        """Free every workspace."""
+        """Stop the host threads and free every workspace."""
         self.backend.reset()
+        while self.closers:
+            self.closers.pop()()
         for group in reversed(self.groups[:]):
             Group.close(group)
         # Or it outlives destroy_process_group(), and gloo's threads can abort the process at exit.

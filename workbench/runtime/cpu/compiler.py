@@ -1,4 +1,4 @@
-"""Builds the emulator and kernels for it, with the machine's C++ compiler."""
+"""Builds the emulator, kernels for it and host threads, with the machine's C++ compiler."""
 
 import os
 import shlex
@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from workbench.runtime.backend import Variant
+from workbench.runtime.backend import MAX_RANKS, Variant
 from workbench.runtime.cpu.dialect import adapt
 from workbench.runtime.errors import CompileError
 from workbench.runtime.files import cached
 from workbench.runtime.source import with_includes
 
-MAX_RANKS = 64  # one build serves every rank count
 INSTALL_ADVICE = "Install g++ 11 or clang++ 14, or later (apt install g++), or set CXX to one."
 _SECONDS = 300
 
@@ -115,11 +114,26 @@ def build_emulator(name: str, parts: Sequence[str]) -> Path:
 
 def build_kernel(variant: Variant, timeline: bool) -> Path:
     source = variant.source
+    # One build serves every rank count.
     macros = {"WB_EMULATED": 1, "WB_RANKS": MAX_RANKS, "WB_WORLD": MAX_RANKS, "WB_LOCAL_RANKS": 1}
     macros["WB_ARGUMENTS"] = 1024  # a launch brings only the words that it uses
     if timeline:
         macros["WB_TIMELINE"] = 1
     translation = source.translate(macros, dict(variant.defines), {}, adapt)
-    flags = _KERNEL_FLAGS + (_CLANG_FLAGS if "clang" in find_compiler().version else _GCC_FLAGS)
     files = {"main.cpp": translation.text, **translation.headers}
-    return _build(source.name, files, flags, source.compile_error)
+    return _build(source.name, files, _watching_flags(), source.compile_error)
+
+
+def build_host_program(file: str, text: str, emulated: bool) -> Path:
+    """A file of kernels/host/: for the emulator, or to run beside a GPU."""
+    main = f'#define {"WB_EMULATED" if emulated else "WB_HOST"} 1\n#line 1 "{file}"\n{text}'
+    return _build(
+        Path(file).stem,
+        {"main.cpp": main, **with_includes(main, {})},
+        _watching_flags() if emulated else ["-O2", "-fno-exceptions"],
+        lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
+    )
+
+
+def _watching_flags() -> list[str]:
+    return _KERNEL_FLAGS + (_CLANG_FLAGS if "clang" in find_compiler().version else _GCC_FLAGS)

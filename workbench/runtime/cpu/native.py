@@ -30,6 +30,10 @@ class Range(ctypes.Structure):
     _fields_ = (("begin", c_uint64), ("end", c_uint64))
 
 
+class Region(ctypes.Structure):
+    _fields_ = (("range", Range), ("owner", c_int32), ("on_host", c_uint32))
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("entry", c_void_p),
@@ -38,8 +42,8 @@ class Launch(ctypes.Structure):
         *(
             (name, c_uint32)
             for name in (
-                *("tensor_count", "call", "rank", "local_rank", "blocks", "threads"),
-                *("cluster", "shared_bytes", "pdl", "lateness"),
+                *("tensor_count", "call", "rank", "local_rank", "stream", "blocks"),
+                *("threads", "cluster", "shared_bytes", "pdl", "lateness"),
             )
         ),
     )
@@ -49,9 +53,13 @@ class _Job(ctypes.Structure):
     _fields_ = (
         ("launches", POINTER(Launch)),
         ("launch_count", c_uint64),
+        ("regions", POINTER(Region)),
+        ("region_count", c_uint64),
         ("seed", c_uint64),
         ("first_step", c_uint64),
         ("patience", c_double),
+        ("host_patience", c_double),
+        ("failed", c_void_p),
         ("progress", POINTER(c_uint64)),
         ("summary_file", c_int32),
         ("event_file", c_int32),
@@ -98,7 +106,9 @@ class Tracker:
 
 def run(
     launches: Sequence[Launch],
+    regions: Sequence[Region],
     *,
+    failures: int,
     seed: int,
     first_step: int,
     timeout: float,
@@ -116,16 +126,21 @@ def run(
         job = _Job(
             (Launch * len(launches))(*launches),
             len(launches),
+            (Region * len(regions))(*regions),
+            len(regions),
             seed,
             first_step,
             patience,
+            timeout,
+            failures,
             ctypes.pointer(progress),
             scratch_file(True),
             scratch_file(tracker is not None),
             scratch_file(isolated),
         )
         if isolated:
-            _run_in_child(job, progress, timeout + patience)
+            # A wait that lasts until its deadline must not look like a loop that never ends.
+            _run_in_child(job, progress, timeout + (timeout if regions else patience))
         else:
             emulator().wb_run(ctypes.byref(job))
         if tracker is not None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench.runtime.cpu.symbols import Line, Queued, look_up
+from workbench.runtime.backend import FIRST_FLAG_BYTE
+from workbench.runtime.cpu.symbols import Line, Queued, QueuedCall, look_up
 
-_FIRST_FLAG = 8 * 176  # below it are the epoch and the greetings (kernels/device/call.cuh)
+HOST_THREAD = -1  # in place of a call's number
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,11 @@ class Access:
     step: int
 
     def __str__(self) -> str:
-        return (
-            f"{'write' if self.writes else 'read '} by rank {self.rank} in call {self.call} "
-            f"(block {self.block}, thread {self.thread}) at {self.line}\n      {self.line.text}"
-        )
+        who = f"rank {self.rank} in call {self.call} (block {self.block}, thread {self.thread})"
+        if self.call == HOST_THREAD:
+            who = f"the host thread of rank {self.rank}"
+        action = "write" if self.writes else "read "
+        return f"{action} by {who} at {self.line}\n      {self.line.text}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Race:
     @property
     def lacking(self) -> str:
         first, second = self.earlier, self.later
+        if HOST_THREAD in (first.call, second.call):
+            return "The first must come before a release, and the second after its acquire."
         if first.rank == second.rank and first.call == second.call:
             if first.block == second.block:
                 return "They are in one block, with no __syncthreads() between them."
@@ -90,18 +94,18 @@ def interpret(report: Any, launches: list[Queued]) -> tuple[list[Race], list[Act
 
 def _access(found: Any, launches: list[Queued]) -> Access:
     queued = launches[found["launch"]]
-    block, thread = divmod(found["thread"], queued.call.plan.variant.threads)
+    block, thread = divmod(found["thread"], queued.threads)
     line = queued.line(found["code"])
-    return Access(
-        queued.rank, queued.number, block, thread, bool(found["writes"]), line, found["step"]
-    )
+    call = HOST_THREAD if queued.number is None else queued.number
+    return Access(queued.rank, call, block, thread, bool(found["writes"]), line, found["step"])
 
 
 def _race(found: Any, launches: list[Queued]) -> Race:
     owner, nbytes = found["owner"], found["bytes"]
     where = f"{nbytes} bytes of shared memory on rank {owner}"
     if place := launches[found["later"]["launch"]].place(found["address"], owner):
-        where = f"bytes {place[1]} to {place[1] + nbytes - 1} of `{place[0]}` on rank {owner}"
+        where = f"bytes {place[1]} to {place[1] + nbytes - 1} of `{place[0]}`"
+        where += f" on rank {owner}" if owner >= 0 else ""
     return Race(_access(found["earlier"], launches), _access(found["later"], launches), where)
 
 
@@ -109,8 +113,10 @@ def _activity(spans: list[Any], launches: list[Queued]) -> list[Activity]:
     merged: dict[tuple[int, int, Line, str], list[Any]] = defaultdict(list)
     for span in spans:
         queued = launches[span["launch"]]
+        if not isinstance(queued, QueuedCall) or queued.number is None or span["owner"] < 0:
+            continue
         offset = span["address"] - queued.call.header.bases[span["owner"]]
-        if 0 <= offset < _FIRST_FLAG:
+        if 0 <= offset < FIRST_FLAG_BYTE:  # the epoch and the greetings
             continue
         if 0 <= offset < queued.call.header.nbytes:
             action = "signal" if span["writes"] else "wait"

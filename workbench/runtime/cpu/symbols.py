@@ -3,13 +3,17 @@
 import re
 import shutil
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.runtime.backend import HostWork
+from workbench.runtime.cpu.regions import Regions, Span
 from workbench.runtime.launch import Call
 from workbench.runtime.source import is_runtime_file
 
+_HOST_VERBS = "host/thread.h"
 _FRAMES: dict[tuple[Path, int], list[tuple[str, int]]] = {}
 
 
@@ -23,34 +27,61 @@ class Line:
         return f"{self.file.rpartition('/')[2]}:{self.number}" if self.number else "an unknown line"
 
 
-@dataclass(frozen=True)
-class Queued:
-    """One rank's part of a call."""
+class Queued(ABC):
+    """Something that the emulator runs."""
 
-    call: Call
-    number: int  # of the call, in its world
-    index: int  # among the local ranks
+    operation: str
+    rank: int
+    threads: int  # in a block
+    isolated: bool
     library: Path
+    regions: Regions
+    number: int | None = None  # of the call, in its world; a host thread has none
 
-    @property
-    def rank(self) -> int:
-        return self.call.plan.group.world.ranks_here[self.index]
+    @abstractmethod
+    def line_text(self, file: str, number: int) -> str: ...
+
+    @abstractmethod
+    def spans(self, owner: int) -> list[Span]: ...
 
     def line(self, code: int) -> Line:
         """The innermost line outside the verbs that the instruction at `code` belongs to."""
         look_up(self.library, [code])
         frames = _FRAMES[self.library, code]
-        source = self.call.plan.variant.source
-        own = [frame for frame in frames if not is_runtime_file(frame[0])]
-        file, number = (own or frames or [(source.file, 0)])[0]
-        return Line(file, number, source.line_text(file, number))
+        own = [each for each in frames if not is_runtime_file(each[0]) and each[0] != _HOST_VERBS]
+        file, number = (own or frames or [("", 0)])[0]
+        return Line(file, number, self.line_text(file, number))
 
     def place(self, address: int, owner: int) -> tuple[str, int] | None:
         """What `address` is in or just outside of, and its offset from the start of that."""
+        distances = [
+            (max(start - address, address - start - nbytes + 1, 0), name, start)
+            for name, start, nbytes in (*self.spans(max(owner, 0)), *self.regions.spans())
+        ]
+        distance, name, start = min(distances, default=(65, "", 0))
+        return (name, address - start) if distance <= 64 else None
+
+
+class QueuedCall(Queued):
+    """One rank's part of a call."""
+
+    def __init__(
+        self, call: Call, number: int, index: int, library: Path, regions: Regions
+    ) -> None:
+        plan = call.plan
+        self.call, self.number, self.library, self.regions = call, number, library, regions
+        self.operation, self.isolated = plan.operation, plan.isolated
+        self.rank, self.threads = plan.group.world.ranks_here[index], plan.variant.threads
+        self._index = index
+
+    def line_text(self, file: str, number: int) -> str:
+        return self.call.plan.variant.source.line_text(file, number)
+
+    def spans(self, owner: int) -> list[Span]:
         call = self.call
         spans = [
             (name, tensor.data_ptr(), tensor.nbytes)
-            for name, tensor in call.tensors(self.index).items()
+            for name, tensor in call.tensors(self._index).items()
         ]
         spans.append(("flags", call.header.bases[owner], call.header.nbytes))
         if call.registered is not None and owner != self.rank:
@@ -60,11 +91,27 @@ class Queued:
         if call.workspace is not None:
             base, half = call.workspace.bases[owner], call.workspace.nbytes // 2
             spans += [("buffer 0", base, half), ("buffer 1", base + half, half)]
-        distance, name, start = min(
-            (max(start - address, address - start - nbytes + 1, 0), name, start)
-            for name, start, nbytes in spans
-        )
-        return (name, address - start) if distance <= 64 else None
+        return spans
+
+
+class QueuedThread(Queued):
+    """A host thread."""
+
+    threads = 1
+
+    def __init__(self, work: HostWork, library: Path, regions: Regions) -> None:
+        self._work, self.library, self.regions = work, library, regions
+        self.operation, self.rank, self.isolated = work.file, work.rank, work.isolated
+
+    def line_text(self, file: str, number: int) -> str:
+        lines = self._work.text.splitlines() if file == self._work.file else []
+        return lines[number - 1].strip() if 0 < number <= len(lines) else ""
+
+    def spans(self, owner: int) -> list[Span]:
+        return [
+            (f"the thread's tensor {number}", tensor.data_ptr(), tensor.nbytes)
+            for number, tensor in enumerate(self._work.tensors)
+        ]
 
 
 def look_up(library: Path, codes: Iterable[int]) -> None:

@@ -1,19 +1,18 @@
 """Launches on GPUs: one launch for all the ranks of a device, or one stream for each rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, permutations
 
 import torch
 
-from workbench.runtime.backend import Backend, Budget, Variant, Window
-from workbench.runtime.cuda import driver, symmetric
+from workbench.runtime.backend import MAX_RANK_STREAMS, Backend, Budget, HostWork, Variant, Window
+from workbench.runtime.cuda import driver, host_thread, symmetric
 from workbench.runtime.cuda.compiler import build_cubin
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.launch import Call
 from workbench.runtime.processes import Processes
 
-MAX_RANK_STREAMS = 8
 _MAX_PARAMETER_BYTES = 32764
 # Threads that fit on a multiprocessor at the 128 registers that our kernels may use.
 _THREADS = 512
@@ -73,6 +72,9 @@ class CudaBackend(Backend):
 
     def host_memory(self, nbytes: int) -> torch.Tensor:
         return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def start_thread(self, work: HostWork) -> Callable[[], None]:
+        return host_thread.start(work, self.devices[work.index])
 
     def budget(self, sharers: int) -> Budget:
         threads = self._multiprocessors * _THREADS // (self._ranks_per_gpu * sharers)
