@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(256, 4)
     const Entries entry(unsigned(begin + index) / entry_packs, inner, nested);
     const int pack = unsigned(begin + index) % entry_packs, beyond = pack - o_packs;
     if (beyond < 0) return Piece{fields[0].row(entry, peer) + pack * 16, 0};
-    return Piece{fields[1].row(entry, peer) + beyond * 16, min(stats_words - 4 * beyond, 4)};
+    return Piece{fields[1].row(entry, peer) + beyond * 16,
+                 stats_words <= 4 ? stats_words : min(stats_words - 4 * beyond, 4)};
   };
   const Piece source = find(sent, threadIdx.x), target = find(received, threadIdx.x);
 
@@ -55,30 +56,40 @@ __global__ void __launch_bounds__(256, 4)
   launch.release_successor();
   wb::phase("send");
   Pack held[DEPTH];
-  if (single && int(threadIdx.x) < count) held[0] = source.load();
+  const bool has_one = single && int(threadIdx.x) < count;
+  if (has_one) held[0] = source.load();
   wb::Comm comm = launch.enter();
-  comm.greet();
   const auto slots = comm.buffer<Pack>() + blockIdx.x * 2 * lap, escapes = slots + lap;
+  if (has_one && remote) send_bits(comm, peer, slots + threadIdx.x, escapes + threadIdx.x, held[0]);
+  comm.greet();
+  if (has_one) {
+    wb::phase("receive");
+    Pack one[1] = {held[0]};
+    if (remote) {
+      comm.receive(one, [&](int) WB_LAMBDA { return wb::Expected{peer, slots + threadIdx.x}; });
+      one[0] = received_bits(comm, peer, escapes + threadIdx.x, one[0]);
+    }
+    target.store(one[0]);
+  }
 
-  for (int done = 0; done < count; done += lap) {
+  for (int done = 0; !single && done < count; done += lap) {
     if (done > 0) {
       wb::phase("meet");
-      comm.meet(done / lap,
-                [&](int other) WB_LAMBDA { return other == peer; });  // places are empty
+      const auto is_peer = [&](int other) WB_LAMBDA { return other == peer; };
+      comm.meet(done / lap, is_peer);  // the peer has emptied the last lap's places
       wb::phase("send");
     }
     const int end = min(count - done, lap);
     for (int first = threadIdx.x; first < end; first += depth * threads) {
 #pragma unroll
       for (int d = 0, i = first; d < DEPTH; ++d, i += threads)
-        if (!single && d < depth && i < end) held[d] = find(sent, done + i).load();
+        if (d < depth && i < end) held[d] = find(sent, done + i).load();
 #pragma unroll
       for (int d = 0, i = first; d < DEPTH; ++d, i += threads) {
         if (d >= depth || i >= end) continue;
         if (remote) send_bits(comm, peer, slots + i, escapes + i, held[d]);
-        else (single ? target : find(received, done + i)).store(held[d]);
+        else find(received, done + i).store(held[d]);
       }
-      if (single) break;
     }
 
     wb::phase("receive");
@@ -90,11 +101,8 @@ __global__ void __launch_bounds__(256, 4)
 #pragma unroll
       for (int d = 0, i = first; d < DEPTH; ++d, i += threads)
         if (d < depth && i < end)
-          (single ? target : find(received, done + i))
-              .store(received_bits(comm, peer, escapes + i, held[d]));
-      if (single) break;
+          find(received, done + i).store(received_bits(comm, peer, escapes + i, held[d]));
     }
-    if (single) break;
   }
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

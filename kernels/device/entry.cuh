@@ -19,7 +19,10 @@ WB_VERB void* as_pointer(u64 argument) {
 #ifdef WB_EMULATED
   return reinterpret_cast<void*>(argument);
 #else
-  return pointer<void>(argument);
+  // Not __cvta_global_to_generic: NVRTC 13.0 never finishes if a loop reassigns its result.
+  void* const generic = reinterpret_cast<void*>(argument);
+  __builtin_assume(__isGlobal(generic));
+  return generic;
 #endif
 }
 

@@ -65,12 +65,9 @@ WB_VERB u64 exchange(Symmetric<u64> at, int owner, u64 value) {
 
 #else
 
-// Not __cvta_global_to_generic: NVRTC 13.0 never finishes if a loop reassigns its result.
 template <class T>
 WB_VERB T* pointer(u64 address) {
-  T* const generic = reinterpret_cast<T*>(address);
-  __builtin_assume(__isGlobal(generic));
-  return generic;
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 // Only stores go to other ranks, so the rest need not look up `owner`.
