@@ -1,5 +1,20 @@
 """The MoE load balancer: plans where experts live, and moves them while a model runs."""
 
 from workbench.balance.load_files import read_loads, read_workloads
+from workbench.balance.placement import Placement
+from workbench.balance.placement_files import read_placement, write_placement
+from workbench.balance.planner import plan, rebalance_experts
+from workbench.balance.traffic import draw_ids, node_traffic, synthetic_loads
 
-__all__ = ["read_loads", "read_workloads"]
+__all__ = [
+    "Placement",
+    "draw_ids",
+    "node_traffic",
+    "plan",
+    "read_loads",
+    "read_placement",
+    "read_workloads",
+    "rebalance_experts",
+    "synthetic_loads",
+    "write_placement",
+]

@@ -11,7 +11,7 @@ from workbench.runtime.errors import InvalidArgument
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-MAX_EXPERTS = 8192
+MAX_EXPERTS = 4096
 MAX_LAYERS = 4096
 
 
