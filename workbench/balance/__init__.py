@@ -1,13 +1,21 @@
 """The MoE load balancer: plans where experts live, and moves them while a model runs."""
 
+from workbench.balance.balancer import Balancer
 from workbench.balance.load_files import read_loads, read_workloads
 from workbench.balance.placement import Placement
 from workbench.balance.placement_files import read_placement, write_placement
 from workbench.balance.planner import plan, rebalance_experts
+from workbench.balance.policy import replay
+from workbench.balance.routing import route
+from workbench.balance.signal import Signal
+from workbench.balance.statistics import Statistics
 from workbench.balance.traffic import draw_ids, node_traffic, synthetic_loads
 
 __all__ = [
+    "Balancer",
     "Placement",
+    "Signal",
+    "Statistics",
     "draw_ids",
     "node_traffic",
     "plan",
@@ -15,6 +23,8 @@ __all__ = [
     "read_placement",
     "read_workloads",
     "rebalance_experts",
+    "replay",
+    "route",
     "synthetic_loads",
     "write_placement",
 ]

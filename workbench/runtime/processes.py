@@ -4,6 +4,7 @@ They meet in the process group's store, not in a collective, so that a wait has 
 can name the process that is missing.
 """
 
+import copy
 import json
 import os
 import threading
@@ -62,6 +63,10 @@ class Processes:
     def start_over(self) -> None:
         """Forget meetings that some missed."""
 
+    def channel(self) -> "Processes":
+        """The same processes, for the meetings of another thread. All make theirs in one order."""
+        return Processes(self.timeout)
+
     def subgroup(self, size: int, stride: int) -> Any:
         raise Unimplemented("Only a torch.distributed job has process groups.")
 
@@ -90,7 +95,7 @@ class Job(Processes):
         _WORLDS_MADE[self.group.group_name] += 1
         prefix = f"workbench/{_WORLDS_MADE[self.group.group_name]}"
         self._store = dist.PrefixStore(prefix, self.group.get_group_store())
-        self._round = self._meetings = 0
+        self._round = self._meetings = self._channels = 0
 
     def meet(self, topic: str, value: Any = None) -> list[Any]:
         self._meetings += 1
@@ -127,6 +132,14 @@ class Job(Processes):
 
     def start_over(self) -> None:
         self._round, self._meetings = self._round + 1, 0
+        self._channels = 0
+
+    def channel(self) -> Processes:
+        self._channels += 1
+        other = copy.copy(self)
+        other._store = dist.PrefixStore(f"channel/{self._round}/{self._channels}", self._store)
+        other._meetings, other._patience = 0, self.timeout
+        return other
 
     def subgroup(self, size: int, stride: int) -> Any:
         if size == self.size:

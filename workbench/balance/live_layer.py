@@ -1,0 +1,150 @@
+"""One layer under the live balancer: its slots' weights, its routing table and its signal."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from workbench.balance.ids import checked_ids
+from workbench.balance.loads import Floats
+from workbench.balance.mailbox import Copy, Mailbox
+from workbench.balance.placement import Placement
+from workbench.balance.routing import Router, routing_tables
+from workbench.balance.signal import HOST_OWNS, Signal
+from workbench.balance.statistics import Statistics
+from workbench.runtime import host, tensors
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.group import Group
+from workbench.runtime.tensors import Tensors
+
+
+def ranks_by_device(group: Group) -> list[list[int]]:
+    """The local ranks' indexes, for each native thread."""
+    devices = group.devices
+    return [[i for i, own in enumerate(devices) if own == each] for each in dict.fromkeys(devices)]
+
+
+class BalancedLayer:
+    """From `Balancer.add_layer`. A step is `route`, the experts' work on `weights`, and `release`.
+
+    `weights` has a tuple of [slots_per_rank, ...] tensors for each local rank. They may be read
+    only between those two calls. `placement` is the latest, which may still be waiting for the end
+    of a step, and `moves` counts the slots that have been given another expert.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        weights: Sequence[Tensor],
+        placement: Placement,
+        interval: int,
+        check: Callable[[], None],
+    ) -> None:
+        self.placement = self._replaced = placement
+        self.moves = 0
+        self._group, self._check, self._in_step = group, check, False
+        devices, table = group.devices, routing_tables(placement)[0]
+        self._stored = [host.pinned(group, w.shape, w.dtype, "experts") for w in weights]
+        for stored, given in zip(self._stored, weights, strict=True):
+            stored.copy_(given.detach())
+        self._next_table = host.pinned(group, table.shape, table.dtype, "next table")
+        self._tables = [torch.empty_like(table, device=device) for device in devices]
+        self.weights = [
+            tuple(
+                torch.empty(placement.slots_per_rank, *w.shape[1:], dtype=w.dtype, device=device)
+                for w in weights
+            )
+            for device in devices
+        ]
+        self.signal = Signal(group)
+        # With this decay the load is, softly, that of the last window.
+        self.statistics = Statistics(group, placement.experts, decay=1 - 1 / interval)
+        self._loads = host.pinned(group, (len(devices), placement.experts), torch.float32, "loads")
+        self._router = Router(
+            group, self._tables, placement.experts, placement.slots, self.statistics
+        )
+        self._served = ranks_by_device(group)
+        self.mailboxes = [
+            Mailbox(
+                group,
+                [self.signal.memory[index] for index in served],
+                [(self._loads[index], self.statistics.load[index]) for index in served],
+                len(served) * (placement.slots_per_rank * len(weights) + 1),
+                interval,
+            )
+            for served in self._served
+        ]
+        self.load_now(placement, None)
+
+    def route(self, expert_ids: Tensors, *, out: Tensors | None = None) -> Tensors:
+        """Wait for the layer, count this rank's ids, and give their slots."""
+        ids = checked_ids(self._group, expert_ids)
+        self._check()
+        if self._in_step:
+            raise InvalidArgument("The layer's last step was not ended with release().")
+        outputs = self._router.outputs(ids, out)
+        self._router.plan(ids[0].dtype, 0)  # no kernel may be loaded while one waits for the host
+        enabled = self.signal.wait_gpu_stage()
+        self._in_step = True
+        slots = self._router.launch(ids, outputs, True, True, True, enabled)
+        return tensors.like_input(slots, expert_ids)
+
+    def release(self) -> None:
+        """Hand the layer back, once the launches so far are done with its weights."""
+        if not self._in_step:
+            raise InvalidArgument("release() ends a step, which route() begins.")
+        self._in_step = False
+        self.signal.set_cpu_stage()
+
+    # The rest is for the balancer's threads.
+
+    def touched(self) -> list[Tensor]:
+        return [*self._tables, *self.statistics.load, *(w for own in self.weights for w in own)]
+
+    def window(self) -> int:
+        return min(box["windows"] for box in self.mailboxes)
+
+    def window_loads(self) -> Floats:
+        return self._loads.double().sum(0, keepdim=True).numpy()
+
+    def is_given(self) -> bool:
+        """Whether the native threads are done with the last step."""
+        return not any(word & HOST_OWNS for word in self.signal.words)
+
+    def has_job(self) -> bool:
+        return any(box["posted"] != box["done"] for box in self.mailboxes)
+
+    def post(self, placement: Placement, due: int) -> None:
+        """Have the native threads change to `placement` before iteration `due`."""
+        self._next_table.copy_(routing_tables(placement)[0])
+        self.moves += int(placement.moves_from(self.placement))
+        self._replaced, self.placement = self.placement, placement
+        for box, served in zip(self.mailboxes, self._served, strict=True):
+            box.post(self._copies(served, placement, self._replaced), due)
+
+    def finish_job(self) -> None:
+        """Make the copies that the stopped threads had not come to, and start from iteration 0."""
+        if self.has_job():
+            self.load_now(self.placement, self._replaced)
+        self._in_step = False
+        for box in self.mailboxes:
+            box.clear()
+
+    def load_now(self, placement: Placement, loaded: Placement | None) -> None:
+        """Change to `placement` from this thread. No step or native thread may be running."""
+        self._next_table.copy_(routing_tables(placement)[0])
+        for to, source in self._copies(range(len(self.weights)), placement, loaded):
+            to.copy_(source)
+        self.placement = placement
+
+    def _copies(self, served: Sequence[int], new: Placement, old: Placement | None) -> list[Copy]:
+        copies, experts = [], new.slot_to_expert[0].tolist()
+        before = [None] * new.slots if old is None else old.slot_to_expert[0].tolist()
+        for index in served:
+            first = self._group.local_ranks[index] * new.slots_per_rank
+            for slot in range(first, first + new.slots_per_rank):
+                if experts[slot] != before[slot]:
+                    pairs = zip(self.weights[index], self._stored, strict=True)
+                    copies += [(own[slot - first], every[experts[slot]]) for own, every in pairs]
+            copies.append((self._tables[index], self._next_table))
+        return copies
