@@ -1,0 +1,28 @@
+// The special function unit's results as they come. CUDA's own intrinsics spend several more
+// instructions on subnormal numbers, which these flush to zero.
+#pragma once
+#include "device/platform.cuh"
+
+namespace wb {
+
+WB_VERB float fast_exp(float x) {
+#ifdef WB_EMULATED
+  return expf(x);
+#else
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  return result;
+#endif
+}
+
+WB_VERB float fast_reciprocal(float x) {
+#ifdef WB_EMULATED
+  return 1.f / x;
+#else
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#endif
+}
+
+}  // namespace wb

@@ -1,0 +1,70 @@
+// act(x + bias) / scale, or with a gate, act(gate + gate_bias) * (x + bias) / scale.
+//
+// Inputs have rows of `stride` elements, and x starts at `offset`: gate and x may be the two halves
+// of one tensor. The chunks of all rows are dealt out evenly, whatever the width.
+#include "layers/arrays.cuh"
+
+using namespace wb::layers;
+
+// In the order of ACTIVATIONS in workbench/layers/activations.py.
+enum Function { IDENTITY, RELU, GELU, GELU_TANH, SILU, SIGMOID };
+
+WB_VERB float sigmoid(float x) { return wb::fast_reciprocal(1.f + wb::fast_exp(-x)); }
+
+WB_VERB float activate(int function, float x) {
+  if (function == RELU) return x < 0.f ? 0.f : x;
+  if (function == GELU) return 0.5f * x * (1.f + erff(x * 0.7071067811865476f));
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+  if (function == GELU_TANH)
+    return x * sigmoid(x * (1.5957691216057308f + 0.0713548162726f * x * x));
+  if (function == SILU) return x * sigmoid(x);
+  return function == SIGMOID ? sigmoid(x) : x;
+}
+
+__global__ void __launch_bounds__(256, 4)
+    activation(const void* x, const void* gate, const void* bias, const void* gate_bias,
+               const void* scale, void* out, long chunks, int width, int offset, int stride,
+               int function, long types, bool whole, int items, bool strides) {
+  Typed typed{types, whole};
+  const Array input = typed(x), gates = typed(gate), biases = typed(bias),
+              gate_biases = typed(gate_bias), scales = typed(scale), output = typed(out);
+  const unsigned in_row = wb::ceil_div(width, CHUNK), in_block = blockDim.x * items;
+
+  long first = long(blockIdx.x) * in_block;
+  do {
+    Bits own[MAX_ITEMS], gating[MAX_ITEMS];
+    const auto each_chunk = [&](const auto& visit) WB_LAMBDA {
+      each_item(items, [&](int i) WB_LAMBDA {
+        const wb::u64 chunk = first + i * blockDim.x + threadIdx.x;
+        const int column = chunk % in_row * CHUNK;
+        visit(i, long(chunk / in_row), column, chunk < chunks ? width - column : 0);
+      });
+    };
+    each_chunk([&](int i, long token, int column, int count) WB_LAMBDA {
+      input.fetch(own[i], token * stride + offset + column, count);
+      gates.fetch(gating[i], token * stride + column, count);
+    });
+    each_chunk([&](int i, long token, int column, int count) WB_LAMBDA {
+      const auto biased = [&](const Array& array, const Bits& bits, const Array& by, Chunk& values)
+                              WB_LAMBDA {
+                                array.widen(bits, values);
+                                if (!by) return;
+                                Chunk added;
+                                by.load(added, column, count);
+                                each_element([&](int j) WB_LAMBDA { values[j] += added[j]; });
+                              };
+      Chunk values, other;
+      biased(input, own[i], biases, values);
+      if (gates) biased(gates, gating[i], gate_biases, other);
+      each_element([&](int j) WB_LAMBDA {
+        values[j] = activate(function, gates ? other[j] : values[j]) * (gates ? values[j] : 1.f);
+      });
+      if (scales) {
+        scales.load(other, column, count);
+        each_element([&](int j) WB_LAMBDA { values[j] = __fdividef(values[j], other[j]); });
+      }
+      output.store(values, token * width + column, count);
+    });
+    first += long(gridDim.x) * in_block;
+  } while (strides && first < chunks);
+}

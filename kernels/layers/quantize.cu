@@ -1,0 +1,57 @@
+// Quantises x / smoother + shift to int8 or FP8.
+//
+// A token's `width` columns make `groups` rows of `group_size`, of which the last may be short.
+// Each gets its own scale, or all use `static_scale`. Rows past the first `tokens` are padding:
+// zeros.
+#include "layers/rows.cuh"
+
+using namespace wb::layers;
+
+__global__ void __launch_bounds__(512, 2)
+    quantize(const void* x, const void* smoother, const void* shift, void* out,
+             const float* static_scale, float* scales_out, unsigned rows, unsigned tokens,
+             int width, int groups, int group_size, bool pads, bool finds_scale, long types,
+             bool whole, int lanes, int items, bool fits, bool strides) {
+  Typed typed{types, whole};
+  const Array input = typed(x), smoothers = typed(smoother), shifts = typed(shift),
+              output = typed(out);
+
+  Team team(lanes);
+  team.each_row(rows, strides, [&](unsigned index) WB_LAMBDA {
+    const unsigned token = index / groups;
+    const int column = index % groups * group_size;
+    const long first = long(token) * width + column;
+    Row row(team, index < rows ? min(group_size, width - column) : 0, items, fits, whole);
+    const auto load = [&]() WB_LAMBDA {
+      if (pads && token >= tokens) {
+        each_item(items, [&](int i) WB_LAMBDA {
+          each_element([&](int j) WB_LAMBDA { row.values[i][j] = 0.f; });
+        });
+        return;
+      }
+      Bits own[MAX_ITEMS];
+      row.fetch(input, own, first);
+      each_item(items, [&](int i) WB_LAMBDA {
+        Bits divisor, added;
+        smoothers.fetch(divisor, column + row.column(i), row.count(i));
+        shifts.fetch(added, column + row.column(i), row.count(i));
+        input.widen(own[i], row.values[i]);
+        row.combine(i, smoothers, divisor,
+                    [](float a, float b) WB_LAMBDA { return __fdividef(a, b); });
+        row.combine(i, shifts, added, [](float a, float b) WB_LAMBDA { return a + b; });
+      });
+    };
+
+    float scale = 0.f;
+    if (finds_scale) {
+      float largest = 0.f;
+      row.pass(load, [&](int i) WB_LAMBDA { largest = row.largest_magnitude(i, largest); });
+      scale = scale_for(team.largest(largest), output);
+      if (team.member() == 0 && index < rows) scales_out[index] = scale;
+    } else {
+      scale = *static_scale;
+    }
+    const float factor = factor_for(scale, output);
+    row.pass(load, [&](int i) WB_LAMBDA { row.store(i, output, first, factor); });
+  });
+}

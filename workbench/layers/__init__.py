@@ -1,0 +1,43 @@
+"""The operations of a transformer layer, up to a parallel decoder. See docs/layers.md."""
+
+from workbench.layers.activations import activation
+from workbench.layers.cache_write import mla_rope_write, rope_write
+from workbench.layers.embeddings import embedding
+from workbench.layers.lora import Adapter, Linear, Lora, linear
+from workbench.layers.masked_softmax import attention_mask, softmax
+from workbench.layers.norms import head_norm, norm
+from workbench.layers.overlapped import all_gather_linear, linear_reduce_scatter
+from workbench.layers.paged import Batch, KvCache
+from workbench.layers.paged_attention import attention, mla_attention
+from workbench.layers.products import gemm, grouped_gemm
+from workbench.layers.quantized import Quantized, quantize
+from workbench.layers.rotary import Rope
+from workbench.layers.sampling import beam_step, sample
+
+__all__ = [
+    "Adapter",
+    "Batch",
+    "KvCache",
+    "Linear",
+    "Lora",
+    "Quantized",
+    "Rope",
+    "activation",
+    "all_gather_linear",
+    "attention",
+    "attention_mask",
+    "beam_step",
+    "embedding",
+    "gemm",
+    "grouped_gemm",
+    "head_norm",
+    "linear",
+    "linear_reduce_scatter",
+    "mla_attention",
+    "mla_rope_write",
+    "norm",
+    "quantize",
+    "rope_write",
+    "sample",
+    "softmax",
+]
