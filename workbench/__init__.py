@@ -9,6 +9,7 @@ from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
 from workbench.collectives.helix import helix_all_to_all, helix_merge, helix_reduce
 from workbench.collectives.movement import all_gather, all_to_all, broadcast
 from workbench.collectives.reduce_scatter import reduce_scatter
+from workbench.models import ModelShape
 from workbench.runtime.errors import (
     CollectiveTimeout,
     CompileError,
@@ -44,6 +45,7 @@ __all__ = [
     "InvalidArgument",
     "Kernel",
     "KernelFault",
+    "ModelShape",
     "ResourceExhausted",
     "Unimplemented",
     "WorkbenchError",

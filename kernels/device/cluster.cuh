@@ -40,6 +40,17 @@ WB_VERB float warp_sum(float value) {
   return value;
 }
 
+// The largest of the warp's words, in every lane.
+WB_VERB u32 warp_largest(u32 word) {
+#ifdef WB_EMULATED
+  for (int distance = 16; distance > 0; distance /= 2)
+    word = max(word, __shfl_xor_sync(~0u, word, distance));
+  return word;
+#else
+  return __reduce_max_sync(~0u, word);
+#endif
+}
+
 // Sums one float per thread over the cluster, any number of times; all threads get the same bits.
 // Blocks are whole warps. Make one per kernel, with all threads, best before the dependency wait.
 //

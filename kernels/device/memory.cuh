@@ -177,4 +177,12 @@ WB_VERB void fence() {
 #endif
 }
 
+// Says that this thread's next stores carry what it has just loaded. They cannot leave before those
+// loads are done, so a GPU needs nothing here. The emulator sees no such dependency, and fences.
+WB_VERB void stores_depend_on_loads() {
+#ifdef WB_EMULATED
+  __threadfence_system();
+#endif
+}
+
 }  // namespace wb

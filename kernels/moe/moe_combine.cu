@@ -1,0 +1,137 @@
+// MoE combine: every rank sends its part of a token home, where the parts are added in rank order.
+//
+// A unit is 32 packs of a token. In each step a warp adds up one unit, and sends as many (unit,
+// home) pairs as there are ranks; the pairs of a step are those of its units. The data is its own
+// flag, and its reader empties the place again. That place is next written after a dispatch that
+// has met us.
+#include "moe/slot.cuh"
+
+constexpr int BATCH = 8;
+
+// Adds the weighted outputs of a row's experts on this rank. Lane k has the place of its k-th
+// expert or -1, and `first` is the output at the first place.
+__device__ __forceinline__ Pack weighted_sum(const Pack* y, long packs, const float* weights,
+                                             int place, const Pack& first, bool in_row) {
+  wb::Floats<T> sum = {};
+  const wb::u32 all = __ballot_sync(~0u, place >= 0);
+  for (wb::u32 left = all; left; left &= left - 1) {
+    const int at = __shfl_sync(~0u, place, __ffs(left) - 1);
+    const float weight = weights ? weights[at] : 1.f;
+    Pack output = first;
+    if (left != all && in_row) output = y[at * packs];
+    const wb::Floats<T> term = wb::to_floats<T>(output);
+#pragma unroll
+    for (int e = 0; e < wb::PER_PACK<T>; ++e) sum.at[e] = fmaf(weight, term.at[e], sum.at[e]);
+  }
+  return wb::to_pack(sum);
+}
+
+// `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the slot's
+// values.
+__global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
+    moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u64* targets,
+                const Chunk* chunks, const int* counts, const int* places, const float* weights,
+                long returns, int tokens, bool in_slot, int max_tokens, int packs, int top_k,
+                bool by_expert, bool single, int halves) {
+  const int size = launch.size(), rank = launch.rank(), lane = threadIdx.x % 32;
+  const int warps = gridDim.x * blockDim.x / 32,
+            warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  const unsigned token_units = wb::ceil_div(packs, 32);
+  const bool keeps_own = !by_expert && halves == (SEND | RECEIVE);
+
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  wb::phase("send");
+  wb::Comm comm = launch.enter();
+  const auto place_of = [&](int source, int token, int pack) WB_LAMBDA {
+    return (comm.registered<char>() + returns).as<Pack>() +
+           ((long(source) * max_tokens + token) * packs + pack);
+  };
+  // The row here that holds a token of `home`, or -1.
+  const auto row_of = [&](int home, int token) WB_LAMBDA {
+    if (token >= max_tokens) return -1;
+    const int row = chunks[token / 32 * size + home].row_of(token), has = counts[size + home];
+    return row >= 0 && token < has ? home * max_tokens + row : -1;
+  };
+
+  const auto send = [&](int step) WB_LAMBDA {
+    for (int base = 0; base < size; base += BATCH) {
+      int home[BATCH], token[BATCH], pack[BATCH], row[BATCH], place[BATCH];
+      Pack held[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const unsigned pair = (step * size + base + i) * warps + warp, unit = pair / size;
+        home[i] = pair % size, token[i] = unit / token_units;
+        pack[i] = unit % token_units * 32 + lane;
+        const bool idle = base + i >= size || (single && base + i > 0);
+        row[i] = idle || (keeps_own && home[i] == rank) ? -1 : row_of(home[i], token[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        place[i] = by_expert && row[i] >= 0 && lane < top_k ? places[row[i] * top_k + lane] : -1;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (row[i] < 0) continue;
+        const long at =
+            by_expert ? __shfl_sync(~0u, place[i], __ffs(__ballot_sync(~0u, place[i] >= 0)) - 1)
+                      : row[i];
+        if (pack[i] < packs && at >= 0) held[i] = y[at * packs + pack[i]];
+      }
+      // A home that has these rows back may overwrite them with its next dispatch.
+      if (in_slot) wb::stores_depend_on_loads();
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (row[i] < 0) continue;
+        if (by_expert)
+          held[i] = weighted_sum(y + pack[i], packs, weights, place[i], held[i], pack[i] < packs);
+        if (pack[i] < packs) comm.send(home[i], place_of(rank, token[i], pack[i]), held[i]);
+      }
+    }
+  };
+
+  const auto add_up = [&](int step) WB_LAMBDA {
+    const unsigned unit = step * warps + warp;
+    const int token = unit / token_units, pack = unit % token_units * 32 + lane;
+    if (token >= tokens || pack >= packs) return;
+    const wb::u64 ranks = targets[token];
+    const long own_row = keeps_own ? row_of(rank, token) : -1;
+    Pack own = {};
+    if (own_row >= 0) own = y[own_row * packs + pack];
+    wb::Floats<T> sum = {};
+    for (int base = 0; base < size; base += BATCH) {
+      const auto has_part = [&](int i)
+                                WB_LAMBDA { return base + i < size && ranks >> (base + i) & 1; };
+      const auto is_kept = [&](int i) WB_LAMBDA { return keeps_own && base + i == rank; };
+      Pack parts[BATCH];
+      comm.receive(parts, [&](int i) WB_LAMBDA {
+        return wb::Expected{has_part(i) && !is_kept(i) ? base + i : -1,
+                            place_of(base + i, token, pack)};
+      });
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (!has_part(i)) continue;
+        if (is_kept(i)) parts[i] = own;
+        const wb::Floats<T> part = wb::to_floats<T>(parts[i]);
+#pragma unroll
+        for (int e = 0; e < wb::PER_PACK<T>; ++e) sum.at[e] += part.at[e];
+      }
+    }
+    out[long(token) * packs + pack] = wb::to_pack(sum);
+  };
+
+  // With `single` there is a warp for every pair. Otherwise sends run a step ahead of sums, so that
+  // a part is still in L2 when it is added, and a poll seldom has to be repeated.
+  int most_tokens = 0;
+  for (int peer = 0; !single && peer < size; ++peer)
+    most_tokens = max(most_tokens, counts[size + peer]);
+  if (halves & SEND) send(0);
+  comm.greet();
+  const int steps = single ? 1 : wb::ceil_div<int>(most_tokens * token_units, warps);
+  for (int step = 0; step < steps; ++step) {
+    if (halves & SEND && step + 1 < steps) send(step + 1);
+    wb::phase("add");
+    if (halves & RECEIVE) add_up(step);
+  }
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}

@@ -1,0 +1,179 @@
+// MoE dispatch: puts each token, once, into a row on every rank that holds one of its experts.
+//
+// Every block works out all rows for itself, so no counter is shared and rows never depend on
+// timing. A peer writes the slot again only after its combine has heard from us, by when our
+// experts are done with it. What that combine needs of the slot is copied out here, for the same
+// reason.
+#include "device/quantize.cuh"
+#include "moe/slot.cuh"
+
+constexpr int DEPTH = 4;                      // the most packs that a lane loads for a run
+constexpr int SCALED_LANES = 128 / 16;        // the lanes whose FP8 values share a scale
+constexpr float LEAST_MAGNITUDE = 0x1p-100f;  // keeps the scale of a group of zeros finite
+
+// A warp's piece of a token: `depth` packs of the wire for each lane. Piece 0 also has the routing.
+struct Run {
+  int token, first, id;
+  float weight;
+  Pack held[DEPTH];
+};
+
+// Turns the packs that hold 16 values into one of FP8, and gives its scale.
+__device__ __forceinline__ float quantize_pack(const Pack* from, Pack& to) {
+  wb::Floats<wb::Fp8> values;
+  float largest = LEAST_MAGNITUDE;
+#pragma unroll
+  for (int i = 0; i < sizeof(T); ++i) {
+    const wb::Floats<T> part = wb::to_floats<T>(from[i]);
+#pragma unroll
+    for (int e = 0; e < wb::PER_PACK<T>; ++e)
+      largest = fmaxf(largest, fabsf(values.at[i * wb::PER_PACK<T> + e] = part.at[e]));
+  }
+#pragma unroll
+  for (int distance = 1; distance < SCALED_LANES; distance *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
+  const float factor = wb::FP8_MAX / largest;
+#pragma unroll
+  for (int e = 0; e < 16; ++e) values.at[e] *= factor;
+  to = wb::to_pack(values);
+  return largest * (1.f / wb::FP8_MAX);
+}
+
+// `counts` gets three rows: tokens received from each rank, tokens that it has, and tokens sent to
+// it. `packs` is the length of a row of values on the wire.
+__global__ void __launch_bounds__(256, 4)
+    moe_dispatch(wb::Launch launch, const Pack* x, const char* scales, const int* ids,
+                 const float* weights, wb::u64* targets, Chunk* chunks_here, int* counts,
+                 wb::List<long> areas, int tokens, int max_tokens, int experts, int rank_experts,
+                 int top_k, int packs, int scale_bytes, int depth, bool quantize, bool new_shape,
+                 int halves) {
+  extern __shared__ Chunk chunks[];  // [chunk of tokens][rank]
+  const int size = launch.size(), rank = launch.rank();
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  const int pieces = wb::ceil_div(packs, 32 * depth), loads = quantize ? sizeof(T) : 1;
+  const int runs = halves & SEND ? tokens * pieces : 0, chunk_count = wb::ceil_div(tokens, 32);
+  const auto valid = [&](int id) WB_LAMBDA { return wb::u32(id) < wb::u32(experts); };
+  Run run;
+  const auto load = [&](unsigned index) WB_LAMBDA {
+    run.token = index / pieces, run.first = index % pieces * 32 * depth + lane;
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i) {
+      const int pack = run.first + i / loads * 32;
+      if (i >= depth * loads) continue;
+      run.held[i] = Pack{};
+      if (pack < packs) run.held[i] = x[(long(run.token) * packs + pack) * loads + i % loads];
+    }
+    if (run.first < top_k)
+      run.id = ids[run.token * top_k + lane], run.weight = weights[run.token * top_k + lane];
+  };
+  const int first_run = warp * gridDim.x + blockIdx.x;
+
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  wb::phase("plan");
+  if (first_run < runs) load(first_run);
+  wb::Comm comm = launch.enter();
+  const auto area = [&](Area which) WB_LAMBDA { return comm.registered<char>() + areas[which]; };
+  const auto totals = [&](int source) WB_LAMBDA {
+    return area(COUNTS).as<int2>() + (source * gridDim.x + blockIdx.x);
+  };
+
+  for (int chunk = warp; halves & SEND && chunk < chunk_count; chunk += warps) {
+    const int token = chunk * 32 + lane;
+    wb::u64 ranks = 0;
+#pragma unroll
+    for (int k = 0; k < top_k; ++k) {
+      const int id = token < tokens ? ids[token * top_k + k] : -1;
+      if (valid(id)) ranks |= 1ull << wb::u32(id) / rank_experts;
+    }
+#pragma unroll 8
+    for (int peer = 0; peer < size; ++peer) {
+      const wb::u32 going = __ballot_sync(~0u, ranks >> peer & 1);
+      if (lane == 0) chunks[chunk * size + peer].going = going;
+    }
+    if (token < tokens && blockIdx.x == gridDim.x - 1) targets[token] = ranks;
+  }
+  comm.greet();
+
+  if (halves & SEND) {
+    __syncthreads();  // every chunk's tokens are known before they are counted
+    for (int peer = threadIdx.x; peer < size; peer += blockDim.x) {
+      int before = 0;
+      for (int chunk = 0; chunk < chunk_count; ++chunk) {
+        chunks[chunk * size + peer].before = before;
+        before += __popc(chunks[chunk * size + peer].going);
+      }
+      comm.store(peer, totals(rank), int2{before, tokens});
+      if (blockIdx.x == 0) counts[2 * size + peer] = before;
+    }
+    __syncthreads();  // and counted before any row is looked up
+    // Rows of another length lie across those of other sources, which may still be combined from.
+    if (new_shape) comm.meet(0);
+
+    wb::phase("put");
+    for (int index = first_run; index < runs; index += warps * gridDim.x) {
+      if (index != first_run) load(index);
+      float group_scales[DEPTH];
+#pragma unroll
+      for (int d = 0; d < DEPTH / sizeof(T); ++d)
+        if (quantize && d < depth)
+          group_scales[d] = quantize_pack(run.held + d * loads, run.held[d]);
+#pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
+      for (int turn = 1; turn <= size; ++turn) {  // ranks do not all start with one peer
+        const int peer = wb::u32(rank + turn) % size;
+        const int own_row = chunks[run.token / 32 * size + peer].row_of(run.token);
+        if (own_row < 0) continue;
+        const long row = rank * max_tokens + own_row;
+#pragma unroll
+        for (int d = 0, pack = run.first; d < DEPTH; ++d, pack += 32) {
+          if (d >= depth || pack >= packs) continue;
+          comm.store(peer, area(VALUES).as<Pack>() + (row * packs + pack), run.held[d]);
+          if (quantize && lane % SCALED_LANES == 0)
+            comm.store(peer, (area(SCALES) + row * scale_bytes).as<float>() + pack / SCALED_LANES,
+                       group_scales[d]);
+        }
+        if (run.first >= 32) continue;
+        if (lane < top_k) {
+          comm.store(peer, area(IDS).as<int>() + (row * top_k + lane), valid(run.id) ? run.id : -1);
+          comm.store(peer, area(WEIGHTS).as<float>() + (row * top_k + lane), run.weight);
+        }
+        if (lane == 0) comm.store(peer, area(SOURCES).as<int>() + row, run.token);
+        if (quantize || scale_bytes == 0) continue;
+        for_scale_units(wb::u64(scales), scale_bytes, [&](auto unit, int i) WB_LAMBDA {
+          using Unit = decltype(unit);
+          comm.store(peer, (area(SCALES) + row * scale_bytes).template as<Unit>() + i,
+                     reinterpret_cast<const Unit*>(scales + long(run.token) * scale_bytes)[i]);
+        });
+      }
+    }
+    for (int chunk = blockIdx.x; chunk < chunk_count; chunk += gridDim.x)
+      for (int peer = threadIdx.x; peer < size; peer += blockDim.x)
+        comm.store(peer, area(CHUNKS).as<Chunk>() + (chunk * size + rank),
+                   chunks[chunk * size + peer]);
+  }
+
+  if (halves & RECEIVE) {
+    wb::phase("meet");
+    comm.meet(1);  // what the peers' blocks of this index put, in this launch or before, has landed
+    wb::phase("finish");
+    const int team = max(int(blockDim.x) / size, 1);
+    for (int thread = threadIdx.x; thread < size * team; thread += blockDim.x) {
+      const int peer = thread / team, member = thread % team, stride = gridDim.x * team;
+      const int2 total = comm.load(totals(peer));
+      for (int chunk = blockIdx.x + member * gridDim.x; chunk * 32 < max_tokens; chunk += stride)
+        chunks_here[chunk * size + peer] =
+            comm.load(area(CHUNKS).as<Chunk>() + (chunk * size + peer));
+      if (blockIdx.x == 0 && member == 0) counts[peer] = total.x, counts[size + peer] = total.y;
+      const int unused = peer * max_tokens + total.x, end = (peer + 1) * max_tokens;
+      const int own = blockIdx.x * team + member;
+      for (int i = unused * top_k + own; i < end * top_k; i += stride) {
+        comm.store(rank, area(IDS).as<int>() + i, -1);
+        comm.store(rank, area(WEIGHTS).as<float>() + i, 0.f);
+      }
+      for (int row = unused + own; row < end; row += stride)
+        comm.store(rank, area(SOURCES).as<int>() + row, -1);
+    }
+  }
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}

@@ -1,0 +1,361 @@
+"""Sends tokens to the ranks of their experts, and brings the results home."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.moe import exchange_plan
+from workbench.moe.exchange_plan import BOTH, RECEIVE, SEND
+from workbench.moe.gating import FLOATS, MAX_TOP_K, rows_like, token_rows
+from workbench.moe.slot import RETURNS, Format, Sizes, Slot
+from workbench.runtime import tensors
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from workbench.runtime.group import Group, require_group
+from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.tensors import Tensors, ceil_div, like_input, require_choice, require_integer
+
+LAYOUTS = ("by_rank", "by_expert")
+KERNELS = ("moe_dispatch", "moe_combine")
+MAX_ROWS = 1 << 18  # ranks x max_tokens: a block keeps two bits for each in shared memory
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatched:
+    """What a rank was sent. It is valid until its combine.
+
+    `by_rank`: `x` is `[ranks, max_tokens, hidden]`, `ids` and `weights` have all `top_k` choices
+    of a row, and `source` has the row's index among its home's tokens.
+
+    `by_expert`: `x` is `[rows, hidden]`, and local expert e has `offsets[e]` to `offsets[e + 1]`.
+    A row has one id and weight, and its `source` is home x max_tokens + index.
+
+    Unused rows have the id and source -1, the weight 0, and anything in `x`. `counts` and
+    `send_counts` are the tokens that came from each rank, and that went to it.
+    """
+
+    x: Tensors
+    scales: Tensors | None
+    ids: Tensors
+    weights: Tensors
+    source: Tensors
+    counts: Tensors
+    send_counts: Tensors
+    offsets: Tensors | None
+    _slot: Slot = field(repr=False)
+    _wire: Format = field(repr=False)
+    _tokens: list[int] = field(repr=False)
+
+
+class Pending:
+    """A call whose send half has been launched."""
+
+    def __init__(self, receive: Callable[[], Any]) -> None:
+        self._receive: Callable[[], Any] | None = receive
+        self._result: Any = None
+
+    def wait(self) -> Any:
+        """Launch the receive half on the current stream, and give the result. The host goes on."""
+        if self._receive is not None:
+            self._result, self._receive = self._receive(), None
+        return self._result
+
+
+class Exchange:
+    """The buffers for dispatches of up to `max_tokens` a rank. All ranks make it together.
+
+    Experts lie on the ranks in equal runs; if they do not divide, the last ranks have fewer.
+    `in_flight` dispatches may await their combine at once. With `fp8`, dispatch turns tokens into
+    e4m3 with a float32 scale for every 128 values. `kernel` stands in for the one it is an edit of.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        *,
+        experts: int,
+        hidden: int,
+        top_k: int,
+        max_tokens: int,
+        dtype: torch.dtype = torch.bfloat16,
+        layout: str = "by_rank",
+        in_flight: int = 2,
+        fp8: bool = False,
+        kernel: Kernel | None = None,
+    ) -> None:
+        self.group = require_group(group)
+        require_choice("dtype", dtype, FLOATS)
+        require_choice("layout", layout, LAYOUTS)
+        in_flight = require_integer("in_flight", in_flight, 1, 16)
+        self._sizes = sizes = Sizes(
+            group.size,
+            require_integer("experts", experts, 1, 1 << 20),
+            require_integer("hidden", hidden, 1, 1 << 17),
+            require_integer("top_k", top_k, 1, MAX_TOP_K),
+            require_integer("max_tokens", max_tokens, 1, MAX_ROWS // group.size),
+            dtype,
+            layout == "by_expert",
+            bool(fp8),
+        )
+        if sizes.most_value_bytes % 16:
+            multiple = 16 if fp8 else 16 // dtype.itemsize
+            raise InvalidArgument(f"hidden must be a multiple of {multiple}, not {hidden}.")
+        self._kernels = {name: Kernel.builtin(name) for name in KERNELS}
+        if kernel is not None:
+            self._kernels[require_edit_of(kernel, KERNELS)] = kernel
+        world = group.world
+        if not world.maps_memory:
+            raise Unimplemented("An exchange needs ranks that can map each other's memory.")
+        for theirs in world.meet("an exchange's sizes", own := repr((sizes, in_flight))):
+            if theirs != own:
+                raise InvalidArgument(f"The ranks' exchanges differ: {own} and {theirs}.")
+
+        world.registrations += 1
+        names = [f"exchange {world.registrations}, slot {index}" for index in range(in_flight)]
+        self._release = weakref.finalize(self, _release, group, names)
+        self._release.atexit = False
+        self._slots = [Slot(group, sizes, name) for name in names]
+        # What a busy slot is waiting for: the combine of a handle, or a wait().
+        self._busy: dict[Slot, Dispatched | None] = {}
+        self._resets = world.resets
+        world.backend.synchronize()  # the slots are zero before any stream uses them
+
+    @property
+    def max_tokens(self) -> int:
+        return self._sizes.max_tokens
+
+    @property
+    def local_experts(self) -> list[range]:
+        """The experts of each local rank."""
+        each, experts = self._sizes.rank_experts, range(self._sizes.experts)
+        return [experts[rank * each : (rank + 1) * each] for rank in self.group.local_ranks]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds on each rank."""
+        return sum(slot.nbytes for slot in self._slots)
+
+    def dispatch(
+        self, x: Tensors, ids: Tensors, weights: Tensors, *, async_op: bool = False
+    ) -> Any:
+        """Send each `[tokens, hidden]` row once to every rank that has any of its experts.
+
+        Ranks may have different token counts. An id outside the experts means no expert. A rank's
+        `x` may be `(values, scales)` in any quantised format, with a row of each for a token.
+        """
+        self._require_usable()
+        sizes, group = self._sizes, self.group
+        values, scales, wire = self._payload(x)
+        tokens = [len(own) for own in values]
+        if max(tokens) > sizes.max_tokens:
+            raise ResourceExhausted(
+                f"x[{tokens.index(max(tokens))}] has {max(tokens)} tokens, and the exchange holds "
+                f"{sizes.max_tokens} a rank. Make one with max_tokens={max(tokens)} or more."
+            )
+        choices = [
+            own.clamp(-1, sizes.experts).int() if own.dtype == torch.int64 else own
+            for own in token_rows(group, "ids", ids)
+        ]
+        choices = rows_like(group, "ids", choices, tokens, sizes.top_k, torch.int32)
+        shares = [
+            own.float() if own.is_floating_point() else own
+            for own in token_rows(group, "weights", weights)
+        ]
+        shares = rows_like(group, "weights", shares, tokens, sizes.top_k, torch.float32)
+        slot = next((each for each in self._slots if each not in self._busy), None)
+        if slot is None:
+            raise ResourceExhausted(
+                f"{len(self._slots)} dispatches already await their combine. Combine one, or make "
+                f"the exchange with in_flight={len(self._slots) + 1}."
+            )
+        _require_outside([slot], {"x": values, "ids": choices, "weights": shares})
+
+        def launch(halves: int) -> None:
+            kernel = self._kernels["moe_dispatch"]
+            problem = kernel, sizes, slot.name, wire, sizes.fp8 and scales is None, halves
+            plan, constants = group.planned(
+                problem, lambda: exchange_plan.plan_dispatch(group, *problem)
+            )
+            inputs = (values, scales, choices, shares) if halves & SEND else (None,) * 4
+            notes = slot.targets, slot.chunks, slot.counts, slot.areas, tokens
+            plan.launch(*inputs, *notes, *constants, registered=slot.window)
+            self._busy[slot] = None
+
+        def receive(halves: int) -> Dispatched:
+            self._require_usable(slot if halves == RECEIVE else None)
+            launch(halves)
+            if sizes.by_expert:
+                self._pack(slot, wire)
+            counts = [own.view(3, -1) for own in slot.counts]
+            per_rank = (
+                *slot.rows(wire, sizes.by_expert),
+                [own[0] for own in counts],
+                [own[2] for own in counts],
+                slot.offsets if sizes.by_expert else None,
+            )
+            shown: list[Any] = [each and like_input(list(each), ids) for each in per_rank]
+            self._busy[slot] = sent = Dispatched(*shown, slot, wire, tokens)  # type: ignore[call-arg]
+            return sent
+
+        if not async_op:
+            return receive(BOTH)
+        launch(SEND)
+        return Pending(lambda: receive(RECEIVE))
+
+    def combine(
+        self,
+        expert_outputs: Tensors,
+        sent: Dispatched,
+        *,
+        out: Tensors | None = None,
+        apply_weights: bool = True,
+        async_op: bool = False,
+    ) -> Any:
+        """Add the ranks' parts of each token at its home, in float32 and in rank order.
+
+        `expert_outputs` has the rows of `sent.x`, and may be that tensor. `by_rank` rows are
+        already weighted. `by_expert` rows are weighted here, unless `apply_weights` is false.
+        """
+        self._require_usable()
+        sizes, group = self._sizes, self.group
+        if not isinstance(sent, Dispatched):
+            raise InvalidArgument(
+                f"sent must be what dispatch() or its wait() gave, not a {type(sent).__name__}."
+            )
+        slot = sent._slot
+        if self._busy.get(slot) is not sent:
+            raise InvalidArgument(
+                "sent is not open: it was combined already, belongs to another exchange, or is "
+                "from before a reset."
+            )
+        rows = slot.rows(sent._wire, sizes.by_expert)
+        y = tensors.per_rank(group, "expert_outputs", expert_outputs)
+        tensors.require_like(
+            "expert_outputs", y, (*rows.x[0].shape[:-1], sizes.hidden), sizes.dtype
+        )
+        result = rows_like(group, "out", out, sent._tokens, sizes.hidden, sizes.dtype)
+        _require_aligned({"expert_outputs": y, "out": result})
+        if out is not None:
+            tensors.require_apart({"out": result}, {"expert_outputs": y})
+            _require_outside(self._slots, {"out": result})
+        in_slot = [own.data_ptr() == first.data_ptr() for own, first in zip(y, rows.x, strict=True)]
+        weights = rows.weights if sizes.by_expert and apply_weights else None
+
+        def launch(halves: int) -> Tensors:
+            self._require_usable(slot)
+            problem = self._kernels["moe_combine"], sizes, slot.name, halves
+            plan, constants = group.planned(
+                problem, lambda: exchange_plan.plan_combine(group, *problem)
+            )
+            plan.launch(
+                y if halves & SEND else None,
+                *(result, slot.targets, slot.chunks, slot.counts, slot.places, weights),
+                *(slot.areas[RETURNS], sent._tokens, in_slot, *constants),
+                registered=slot.window,
+            )
+            self._busy[slot] = None
+            if halves & RECEIVE:
+                del self._busy[slot]
+            return like_input(result, sent.x)
+
+        if not async_op:
+            return launch(BOTH)
+        launch(SEND)
+        return Pending(lambda: launch(RECEIVE))
+
+    def close(self) -> None:
+        """Free the buffers, unless a captured graph uses them. Dropping the exchange does too."""
+        self._release()
+        self._slots, self._busy = [], {}
+
+    def _require_usable(self, busy: Slot | None = None) -> None:
+        self.group.require_usable()
+        if not self._slots:
+            raise InvalidArgument("This exchange is closed.")
+        if self._resets != self.group.world.resets:
+            self._resets, self._busy = self.group.world.resets, {}
+        if busy is not None and busy not in self._busy:
+            raise InvalidArgument("This call was started before the world was reset.")
+
+    def _payload(self, x: Tensors) -> tuple[list[Tensor], list[Tensor] | None, Format]:
+        sizes, ranks = self._sizes, x if isinstance(x, list) else [x]
+        if isinstance(x, tuple) and len(x) == 2:
+            parts: Any = x
+        elif ranks and all(isinstance(own, tuple) and len(own) == 2 for own in ranks):
+            parts = [own[0] for own in ranks], [own[1] for own in ranks]
+        else:
+            values = token_rows(self.group, "x", x)
+            rows_like(self.group, "x", values, list(map(len, values)), sizes.hidden, sizes.dtype)
+            _require_aligned({"x": values})
+            wire = Format(sizes.dtype, sizes.hidden)
+            if sizes.fp8:
+                wire = Format(
+                    torch.float8_e4m3fn, sizes.hidden, scale_width=ceil_div(sizes.hidden, 128)
+                )
+            return values, None, wire
+        values = token_rows(self.group, "x's values", parts[0])
+        scales = token_rows(self.group, "x's scales", parts[1])
+        wire = Format(values[0].dtype, values[0].shape[1], scales[0].dtype, scales[0].shape[1])
+        tokens = list(map(len, values))
+        rows_like(self.group, "x's scales", scales, tokens, wire.scale_width, wire.scale_dtype)
+        nbytes = wire.width * wire.dtype.itemsize
+        if nbytes % 16 or not 0 < nbytes <= sizes.most_value_bytes:
+            raise InvalidArgument(
+                f"x's values have {nbytes} bytes a row; they must have a multiple of 16, from 16 "
+                f"to {sizes.most_value_bytes}."
+            )
+        if wire.scale_bytes > sizes.most_scale_bytes:
+            raise InvalidArgument(
+                f"x's scales have {wire.scale_bytes} bytes a row, and the exchange has room for "
+                f"{sizes.most_scale_bytes}."
+            )
+        _require_aligned({"x's values": values})
+        return values, scales, wire
+
+    def _pack(self, slot: Slot, wire: Format) -> None:
+        sizes, group = self._sizes, self.group
+        sorting, (packing, constants) = group.planned(
+            ("packing", sizes, wire), lambda: exchange_plan.plan_packing(group, sizes, wire)
+        )
+        arrived, firsts = (
+            slot.rows(wire, False),
+            [r * sizes.rank_experts for r in group.local_ranks],
+        )
+        sorting.launch(arrived.ids, slot.places, slot.offsets, sizes.rows * sizes.top_k, firsts)
+        used = [own[-1:] for own in slot.offsets]
+        packed = slot.rows(wire, True)
+        packing.launch(
+            *arrived, slot.places, used, *packed, sizes.rows, sizes.max_tokens, *constants
+        )
+
+
+def _release(group: Group, names: list[str]) -> None:
+    if group.world.processes.size > 1:  # torch orders the reuse of other memory by itself
+        if group.world.backend.is_capturing():
+            return
+        group.world.backend.synchronize()
+    for name in names:
+        group.release_workspace(name)
+
+
+def _require_aligned(named: dict[str, list[Tensor]]) -> None:
+    for name, per_rank in named.items():
+        for index, tensor in enumerate(per_rank):
+            if tensor.numel() and tensor.data_ptr() % 16:
+                raise InvalidArgument(f"{name}[{index}] is not aligned to 16 bytes.")
+
+
+def _require_outside(slots: list[Slot], named: dict[str, list[Tensor]]) -> None:
+    """Peers may be writing to a slot."""
+    for slot in slots:
+        for name, per_rank in named.items():
+            for index, (tensor, memory) in enumerate(zip(per_rank, slot.window.local, strict=True)):
+                if 0 <= tensor.data_ptr() - memory.data_ptr() < slot.window.nbytes:
+                    raise InvalidArgument(
+                        f"{name}[{index}] lies in the exchange's buffer; copy it."
+                    )

@@ -1,0 +1,110 @@
+"""Grids of an exchange's kernels. They follow from its sizes alone, as token counts may differ."""
+
+from typing import NamedTuple
+
+from workbench.moe.slot import MAX_BLOCKS, Format, Sizes
+from workbench.runtime.group import Group
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.launch import Plan
+from workbench.runtime.tensors import ceil_div, dtype_name
+
+SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
+_HALVES = {SEND: "send half", RECEIVE: "receive half", BOTH: "whole"}
+DISPATCH_THREADS = 256
+COMBINE_THREADS = 128
+DEPTH = 4
+# A grid of up to this part of the room lets the next launch start beside it.
+ROOM = 0.5
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    constants: tuple[int, ...]  # the kernel's last arguments
+
+
+def _plan(
+    kernel: Kernel,
+    group: Group,
+    sizes: Sizes,
+    grid: tuple[int, int],
+    constants: dict[str, int],
+    details: str,
+    shared_bytes: int = 0,
+    list_words: int = 0,
+) -> Planned:
+    blocks, threads = grid
+    defines = {"T": sizes.dtype}
+    variant = kernel.variant(group, threads, 1, defines, constants, shared_bytes, list_words)
+    blocks = max(min(blocks, group.resident_blocks(variant)), 1)
+    plan = kernel.plan(group, variant, blocks, details=details)
+    return Planned(plan, tuple(constants.values()))
+
+
+def _describe(sizes: Sizes, slot: str, halves: int) -> str:
+    return (
+        f"{slot}, {_HALVES[halves]}: up to {sizes.max_tokens} tokens of {sizes.hidden} "
+        f"{dtype_name(sizes.dtype)}, top {sizes.top_k} of {sizes.experts}"
+    )
+
+
+def plan_dispatch(
+    group: Group, kernel: Kernel, sizes: Sizes, slot: str, wire: Format, quantize: bool, halves: int
+) -> Planned:
+    budget = group.budget()
+    room = 2 * budget.multiprocessors * budget.threads  # at the kernel's 64 registers
+    lanes = sizes.max_tokens * ceil_div(wire.packs, 32) * 32
+    depth = (
+        1 if lanes <= room * ROOM else max(DEPTH // (sizes.dtype.itemsize if quantize else 1), 1)
+    )
+    lanes = sizes.max_tokens * ceil_div(wire.packs, 32 * depth) * 32
+    threads = min(
+        128 if lanes <= 128 * budget.multiprocessors else DISPATCH_THREADS, budget.threads
+    )
+    most = int(room * ROOM) if lanes <= 2 * room else room
+    blocks = min(ceil_div(min(lanes, most), threads), MAX_BLOCKS, 32768 // group.size)
+    constants = {
+        "max_tokens": sizes.max_tokens,
+        "experts": sizes.experts,
+        "rank_experts": sizes.rank_experts,
+        "top_k": sizes.top_k,
+        "packs": wire.packs,
+        "scale_bytes": wire.scale_bytes,
+        "depth": depth,
+        "quantize": quantize,
+        "new_shape": not sizes.fp8 and wire.packs * 16 != sizes.row_bytes,
+        "halves": halves,
+    }
+    details = f"{_describe(sizes, slot, halves)}, sent as {wire.width} {dtype_name(wire.dtype)}"
+    details += f" and {wire.scale_bytes} bytes of scales" * bool(wire.scale_bytes)
+    return _plan(kernel, group, sizes, (blocks, threads), constants, details, 8 * sizes.chunks, 8)
+
+
+def plan_combine(group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: int) -> Planned:
+    budget, packs = group.budget(), sizes.row_bytes // 16
+    room = budget.multiprocessors * budget.threads * (2 if group.size <= 2 else 1)
+    lanes = sizes.max_tokens * ceil_div(packs, 32) * 32
+    threads, single = min(COMBINE_THREADS, budget.threads), lanes * group.size <= room * ROOM
+    # Packed rows take several loads each, so their senders are spread as widely as will fit.
+    wanted = lanes * group.size if single or sizes.by_expert else lanes
+    constants = {
+        "max_tokens": sizes.max_tokens,
+        "packs": packs,
+        "top_k": sizes.top_k,
+        "by_expert": sizes.by_expert,
+        "single": single,
+        "halves": halves,
+    }
+    grid = ceil_div(min(wanted, room), threads), threads
+    return _plan(kernel, group, sizes, grid, constants, _describe(sizes, slot, halves))
+
+
+def plan_packing(group: Group, sizes: Sizes, wire: Format) -> tuple[Plan, Planned]:
+    sort, pack, budget = Kernel.builtin("moe_sort"), Kernel.builtin("moe_pack"), group.budget()
+    threads = min(ceil_div(sizes.rows * sizes.top_k, 32 * 8) * 32, 2 * budget.threads)
+    sorting = sort.plan(group, sort.variant(group, threads), sizes.rank_experts)
+    constants = {"top_k": sizes.top_k, "packs": wire.packs, "scale_bytes": wire.scale_bytes}
+    threads = min(256, budget.threads)
+    lanes = sizes.rows * ceil_div(wire.packs, 32 * 4) * 32
+    blocks = min(ceil_div(lanes, threads), 16 * budget.multiprocessors)
+    packing = pack.plan(group, pack.variant(group, threads, constants=constants), blocks)
+    return sorting, Planned(packing, tuple(constants.values()))

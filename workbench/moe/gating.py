@@ -1,0 +1,148 @@
+"""Chooses each token's experts and their weights."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.runtime import tensors
+from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.group import Group, require_group
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.launch import Plan
+from workbench.runtime.tensors import Tensors, ceil_div, require_choice, require_integer
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+MAX_TOP_K = 32  # a lane for each choice
+_MOST_PER_LANE = 32  # kernels/moe/moe_gate.cu
+
+
+class Routing(NamedTuple):
+    ids: Tensors
+    weights: Tensors
+
+
+def token_rows(group: Group, name: str, value: Tensors) -> list[Tensor]:
+    """A `[tokens, width]` tensor for each rank. Only their token counts may differ."""
+    rows = tensors.per_rank(group, name, value)
+    for index, own in enumerate(rows):
+        if own.dim() != 2:
+            raise InvalidArgument(f"{name}[{index}] has shape {list(own.shape)}; it must be 2-D.")
+        if (own.shape[1], own.dtype) != (rows[0].shape[1], rows[0].dtype):
+            raise InvalidArgument(f"The rows of {name}[{index}] differ from those of {name}[0].")
+    return rows
+
+
+def rows_like(
+    group: Group,
+    name: str,
+    value: Tensors | None,
+    counts: list[int],
+    width: int,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """`value` if it has `counts` rows on the ranks, or new tensors if it is None."""
+    if value is None:
+        sized = zip(counts, group.devices, strict=True)
+        return [torch.empty(count, width, dtype=dtype, device=device) for count, device in sized]
+    rows = tensors.per_rank(group, name, value)
+    for index, (own, count) in enumerate(zip(rows, counts, strict=True)):
+        if (own.shape, own.dtype) != ((count, width), dtype):
+            raise InvalidArgument(
+                f"{name}[{index}] is {own.dtype} {list(own.shape)}; expected {dtype} "
+                f"{[count, width]}."
+            )
+    return rows
+
+
+def gate(
+    group: Group,
+    logits: Tensors,
+    *,
+    top_k: int,
+    scoring: str = "softmax",
+    bias: Tensors | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
+    valid_tokens: Tensors | None = None,
+    out: tuple[Tensors, Tensors] | None = None,
+) -> Routing:
+    """From `[tokens, experts]` logits to int32 ids and float32 weights, best first.
+
+    `bias` counts for choosing only. Of `groups` equal runs of experts only the best `top_groups`
+    are chosen from, by their two best scores (`top2`) or their best (`max`). Ties go to the lowest
+    id. Rows from `valid_tokens` on, an int32 on the device, get the id -1 and the weight 0.
+    """
+    rows = token_rows(require_group(group), "logits", logits)
+    experts, dtype, counts = rows[0].shape[1], rows[0].dtype, [len(own) for own in rows]
+    require_choice("The dtype of logits", dtype, FLOATS)
+    require_choice("scoring", scoring, ("softmax", "sigmoid"))
+    require_choice("group_score", group_score, ("top2", "max"))
+    groups = require_integer("groups", groups, 1, 32)
+    top_groups = require_integer(
+        "top_groups", groups if top_groups is None else top_groups, 1, groups
+    )
+    if experts == 0 or experts % groups:
+        raise InvalidArgument(f"{experts} experts do not make {groups} equal groups.")
+    top_k = require_integer("top_k", top_k, 1, min(experts // groups * top_groups, MAX_TOP_K))
+    if not isinstance(scale, Real) or not math.fabs(scale) <= tensors.FLOAT_MAX:
+        raise InvalidArgument(f"scale must be a finite number, not {scale!r}.")
+    biases = None
+    if bias is not None:
+        biases = [own.float() for own in tensors.per_rank(group, "bias", bias, shared=True)]
+        tensors.require_like("bias", biases, [experts], torch.float32)
+    valid = None if valid_tokens is None else valid_counts(group, valid_tokens)
+    if out is not None and not (isinstance(out, tuple) and len(out) == 2):
+        raise InvalidArgument("out must be a tuple (ids, weights), as the call returns it.")
+    ids = rows_like(group, "out.ids", out and out[0], counts, top_k, torch.int32)
+    weights = rows_like(group, "out.weights", out and out[1], counts, top_k, torch.float32)
+    if out is not None:
+        tensors.require_apart({"ids": ids, "weights": weights}, {"logits": rows, "bias": biases})
+
+    groups, top_groups = (groups, top_groups) if top_groups < groups else (1, 1)
+    team = 32 >> (groups - 1).bit_length()
+    per_lane = ceil_div(experts // groups, team)
+    if per_lane > _MOST_PER_LANE:
+        raise Unimplemented(
+            f"The gate takes up to {team * _MOST_PER_LANE * groups} experts in {groups} groups, "
+            f"not {experts}."
+        )
+    whole_packs = per_lane * 32 == experts and per_lane * dtype.itemsize % 16 == 0
+    built_for = {
+        "experts": experts,
+        "top_k": top_k,
+        "groups": groups,
+        "top_groups": top_groups,
+        "team": team,
+        "per_lane": per_lane,
+        "two_best": group_score == "top2" and experts > groups,
+        "softmax": scoring == "softmax",
+        "normalize": bool(normalize),
+        "has_bias": biases is not None,
+        "aligned": whole_packs and not any(t.data_ptr() % 16 for t in (*rows, *(biases or ()))),
+    }
+    key = "gate", dtype, max(counts), *built_for.values()
+    plan = group.planned(key, lambda: _plan(group, dtype, max(counts), built_for))
+    plan.launch(rows, biases, valid, ids, weights, counts, float(scale), *built_for.values())
+    return Routing(tensors.like_input(ids, logits), tensors.like_input(weights, logits))
+
+
+def valid_counts(group: Group, valid_tokens: Tensors) -> list[Tensor]:
+    valid = tensors.per_rank(group, "valid_tokens", valid_tokens, shared=True)
+    if any((own.numel(), own.dtype) != (1, torch.int32) for own in valid):
+        raise InvalidArgument("valid_tokens must be one int32 on each rank's device.")
+    return valid
+
+
+def _plan(group: Group, dtype: torch.dtype, tokens: int, built_for: dict[str, int]) -> Plan:
+    kernel, budget = Kernel.builtin("moe_gate"), group.budget()
+    # One thread count for all sizes, since processes with different token counts meet to compile.
+    threads = min(128, budget.threads)
+    blocks = min(ceil_div(32 * tokens, threads), 64 * budget.multiprocessors)
+    variant = kernel.variant(group, threads, defines={"T": dtype}, constants=built_for)
+    return kernel.plan(group, variant, max(blocks, 1))

@@ -1,0 +1,189 @@
+"""A whole expert-parallel MoE layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workbench.collectives.movement import all_gather
+from workbench.models import ModelShape
+from workbench.moe import reference
+from workbench.moe.exchange import Dispatched, Exchange
+from workbench.moe.experts import ACTIVATIONS, Experts, activate
+from workbench.moe.gating import Routing, gate, valid_counts
+from workbench.moe.weights import Weights
+from workbench.runtime import tensors
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from workbench.runtime.group import Group, require_group
+from workbench.runtime.tensors import Tensors, ceil_div, require_integer
+
+_ROUTER = ("router", "router_bias", "correction_bias")
+_SHARED = ("shared_gate_up", "shared_down", "shared_router")
+
+
+class Layer:
+    """Gate, dispatch, experts, shared experts and combine, with no host synchronisation.
+
+    `model` is a `ModelShape`, a built-in name or a config. Without `weights` they are random.
+    Each rank has its own tokens, up to `max_tokens`. With `tp`, a group of the same world, the
+    ranks of such a group have the same tokens: each dispatches its share, and they gather.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        model: Any,
+        weights: Weights | None = None,
+        *,
+        max_tokens: int = 128,
+        dtype: torch.dtype | None = None,
+        fp8: bool = False,
+        in_flight: int = 2,
+        tp: Group | None = None,
+    ) -> None:
+        self.group, self.shape = require_group(group), ModelShape.of(model).require_experts()
+        if tp is not None and require_group(tp).world is not group.world:
+            raise InvalidArgument("tp must be a group of the same world.")
+        if self.shape.activation not in ACTIVATIONS:
+            raise Unimplemented(
+                f"The layer has no {self.shape.activation!r}; it has {', '.join(ACTIVATIONS)}."
+            )
+        if not isinstance(weights, Weights | None):
+            raise InvalidArgument(f"weights must be Weights, not a {type(weights).__name__}.")
+        self.dtype = dtype or (weights.gate_up.dtype if weights else torch.bfloat16)
+        self._tp, self.max_tokens = tp, require_integer("max_tokens", max_tokens, 1)
+        self.exchange = Exchange(
+            group,
+            experts=self.shape.experts,
+            hidden=self.shape.hidden,
+            top_k=self.shape.top_k,
+            max_tokens=ceil_div(max_tokens, tp.size if tp else 1),
+            dtype=self.dtype,
+            layout="by_expert",
+            in_flight=in_flight,
+            fp8=fp8,
+        )
+        weights = weights or Weights.random(self.shape, self.dtype, group.devices[0])
+        weights.require_shape(self.shape)
+        self.experts = [
+            Experts(weights, self.shape, held, self.dtype, device)
+            for held, device in zip(self.exchange.local_experts, group.devices, strict=True)
+        ]
+        on_device = {
+            device: {
+                name: whole.detach().to(device, torch.float32 if name in _ROUTER else self.dtype)
+                for name in (*_ROUTER, *_SHARED)
+                if (whole := getattr(weights, name)) is not None
+            }
+            for device in set(group.devices)
+        }
+        self._whole = [on_device[device] for device in group.devices]  # what every rank holds
+
+    @classmethod
+    def from_transformers(cls, group: Group, block: Any, config: Any, **options: Any) -> Layer:
+        """The layer that computes what a model's MoE block does. `options` are the class's."""
+        shape = ModelShape.of(config).require_experts()
+        return cls(group, shape, Weights.from_transformers(block, shape), **options)
+
+    def __call__(self, x: Tensors, *, valid_tokens: Tensors | None = None) -> Tensors:
+        """From `[..., hidden]` to the same. Rows from `valid_tokens` on are not sent."""
+        given = self._checked(x)
+        rows, valid = self._share(given, valid_tokens)
+        sent = self.exchange.dispatch(rows, *self.route(rows, valid))
+        routed = self._combine(sent, async_op=False)
+        return self._finish(routed, self.shared_experts(rows), given, x)
+
+    def overlapped(self, first: Tensors, second: Tensors) -> tuple[Tensors, Tensors]:
+        """Two micro-batches, so that one's tokens travel while the other's experts run."""
+        given = [self._checked(x) for x in (first, second)]
+        rows = [self._share(each, None)[0] for each in given]
+        sending = [self.exchange.dispatch(x, *self.route(x), async_op=True) for x in rows]
+        returning = [self._combine(each.wait(), async_op=True) for each in sending]
+        shared = [self.shared_experts(x) for x in rows]
+        return (
+            self._finish(returning[0].wait(), shared[0], given[0], first),
+            self._finish(returning[1].wait(), shared[1], given[1], second),
+        )
+
+    def route(self, rows: list[Tensor], valid_tokens: Tensors | None = None) -> Routing:
+        """The router, in float32 so that rounding does not change its choices, and the gate."""
+        logits = [
+            functional.linear(x.float(), own["router"], own.get("router_bias"))
+            for x, own in zip(rows, self._whole, strict=True)
+        ]
+        bias = [own["correction_bias"] for own in self._whole if "correction_bias" in own]
+        options = self.shape.gate_options()
+        return gate(self.group, logits, bias=bias or None, valid_tokens=valid_tokens, **options)
+
+    def routed_experts(self, sent: Dispatched) -> list[Tensor]:
+        outputs = []
+        for index, experts in enumerate(self.experts):
+            x = sent.x[index]
+            if sent.scales is not None:
+                x = reference.dequantize(x, sent.scales[index], self.dtype)
+            if self.shape.weights_inputs:
+                x = (x * sent.weights[index][:, None]).to(self.dtype)
+            assert sent.offsets is not None
+            outputs.append(experts(x, sent.offsets[index]))
+        return outputs
+
+    def shared_experts(self, rows: list[Tensor]) -> list[Tensor] | None:
+        if "shared_down" not in self._whole[0]:
+            return None
+        outputs = []
+        for x, own in zip(rows, self._whole, strict=True):
+            y = activate(x @ own["shared_gate_up"].mT, self.shape) @ own["shared_down"].mT
+            router = own.get("shared_router")
+            outputs.append(y if router is None else y * (x @ router.mT).sigmoid())
+        return outputs
+
+    def _combine(self, sent: Dispatched, async_op: bool) -> Any:
+        outputs, weighted = self.routed_experts(sent), not self.shape.weights_inputs
+        return self.exchange.combine(outputs, sent, apply_weights=weighted, async_op=async_op)
+
+    def _checked(self, x: Tensors) -> list[Tensor]:
+        given, hidden = tensors.per_rank(self.group, "x", x), self.shape.hidden
+        for index, own in enumerate(given):
+            if (own.shape[-1:], own.dtype) != ((hidden,), self.dtype):
+                raise InvalidArgument(
+                    f"x[{index}] is {own.dtype} {list(own.shape)}; expected {self.dtype} "
+                    f"[..., {hidden}]."
+                )
+            if (tokens := own.numel() // hidden) > self.max_tokens:
+                raise ResourceExhausted(
+                    f"x[{index}] has {tokens} tokens, and the layer holds {self.max_tokens} a "
+                    f"rank. Make one with max_tokens={tokens} or more."
+                )
+        return [own.detach() for own in given]
+
+    def _share(
+        self, given: list[Tensor], valid_tokens: Tensors | None
+    ) -> tuple[list[Tensor], list[Tensor] | None]:
+        """The rows that each rank dispatches, and how many of them are valid."""
+        rows = [own.view(-1, self.shape.hidden) for own in given]
+        valid = None if valid_tokens is None else valid_counts(self.group, valid_tokens)
+        if self._tp is None:
+            return rows, valid
+        share = ceil_div(max(map(len, rows)), self._tp.size)
+        starts = [rank * share for rank in self._tp.local_ranks]
+        return (
+            [own[start : start + share] for own, start in zip(rows, starts, strict=True)],
+            valid and [own - start for own, start in zip(valid, starts, strict=True)],
+        )
+
+    def _finish(
+        self, y: list[Tensor], shared: list[Tensor] | None, given: list[Tensor], x: Tensors
+    ) -> Tensors:
+        if shared is not None:
+            y = [routed.add_(own) for routed, own in zip(y, shared, strict=True)]
+        tokens = [own.numel() // self.shape.hidden for own in given]
+        if self._tp is not None:
+            share = ceil_div(max(tokens), self._tp.size)
+            y = all_gather(
+                self._tp, [functional.pad(own, (0, 0, 0, share - len(own))) for own in y]
+            )
+        whole = zip(y, tokens, given, strict=True)
+        return tensors.like_input([own[:count].view(like.shape) for own, count, like in whole], x)

@@ -1,0 +1,59 @@
+"""What the gate and the exchange mean, in plain torch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from workbench.runtime.tensors import ceil_div
+
+
+def gate(
+    logits: Tensor,
+    *,
+    top_k: int,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """In the dtype of `logits`. A stable sort gives ties to the lowest id."""
+    scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+    biased = scores if bias is None else scores + bias
+    if top_groups < groups:
+        grouped = biased.unflatten(1, (groups, -1))
+        best = grouped.sort(descending=True).values[..., : 2 if group_score == "top2" else 1]
+        places = best.sum(-1).argsort(descending=True, stable=True).argsort()
+        biased = grouped.masked_fill((places >= top_groups)[..., None], -math.inf).flatten(1)
+    ids = biased.argsort(descending=True, stable=True)[:, :top_k]
+    weights = scores.gather(1, ids)
+    if normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids.int(), weights * scale
+
+
+def on_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:
+    """`[tokens, top_k, ranks]`: whether a choice's expert is on a rank."""
+    owners = (ids // ceil_div(experts, ranks)).where((ids >= 0) & (ids < experts), -1)
+    return owners[..., None] == torch.arange(ranks, device=ids.device)
+
+
+def tokens_between_ranks(ids: Sequence[Tensor], experts: int) -> Tensor:
+    """`[source, target]`: a token crosses once, however many of its experts are there."""
+    return torch.stack([on_rank(own, experts, len(ids)).any(1).sum(0).cpu() for own in ids])
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 e4m3, with a scale for every 128 values."""
+    groups = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+    values = (groups * (torch.full_like(largest, 448) / largest)).flatten(1)[:, : x.shape[1]]
+    return values.clamp(-448, 448).to(torch.float8_e4m3fn), largest[..., 0] * (1 / 448)
+
+
+def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (values.float() * scales.repeat_interleave(128, -1)[..., : values.shape[-1]]).to(dtype)

@@ -1,0 +1,135 @@
+"""The memory of one dispatch and its combine (kernels/moe/slot.cuh)."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.runtime.errors import ResourceExhausted
+from workbench.runtime.group import Group
+from workbench.runtime.tensors import ceil_div
+
+VALUES, SCALES, IDS, WEIGHTS, SOURCES, COUNTS, CHUNKS, RETURNS = range(8)
+MAX_BLOCKS = 512  # of a dispatch
+
+
+class Sizes(NamedTuple):
+    """What all ranks agree on when an exchange is made."""
+
+    ranks: int
+    experts: int
+    hidden: int
+    top_k: int
+    max_tokens: int
+    dtype: torch.dtype
+    by_expert: bool
+    fp8: bool
+
+    @property
+    def rank_experts(self) -> int:
+        return ceil_div(self.experts, self.ranks)
+
+    @property
+    def rows(self) -> int:
+        return self.ranks * self.max_tokens
+
+    @property
+    def row_bytes(self) -> int:
+        return self.hidden * self.dtype.itemsize
+
+    @property
+    def most_value_bytes(self) -> int:
+        return self.hidden if self.fp8 else self.row_bytes
+
+    @property
+    def most_scale_bytes(self) -> int:
+        return 4 * ceil_div(self.hidden, 128 if self.fp8 else 32)
+
+    @property
+    def chunks(self) -> int:
+        return self.ranks * ceil_div(self.max_tokens, 32)
+
+
+class Format(NamedTuple):
+    """A token on the wire."""
+
+    dtype: torch.dtype
+    width: int
+    scale_dtype: torch.dtype = torch.float32
+    scale_width: int = 0
+
+    @property
+    def packs(self) -> int:
+        return self.width * self.dtype.itemsize // 16
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.scale_width * self.scale_dtype.itemsize
+
+
+class Rows(NamedTuple):
+    """Tokens with their routing. Each is a list over the local ranks."""
+
+    x: list[Tensor]
+    scales: list[Tensor] | None
+    ids: list[Tensor]
+    weights: list[Tensor]
+    source: list[Tensor]
+
+
+class Slot:
+    """Peers write to `window`. The other tensors are each rank's own notes for the combine."""
+
+    def __init__(self, group: Group, sizes: Sizes, name: str) -> None:
+        self.name, self._sizes = name, sizes
+        routing = [4 * sizes.top_k, 4 * sizes.top_k, 4]
+        per_row = [sizes.most_value_bytes, sizes.most_scale_bytes, *routing]
+        areas = [sizes.rows * nbytes for nbytes in per_row]
+        areas += [8 * sizes.ranks * MAX_BLOCKS, 8 * sizes.chunks, sizes.rows * sizes.row_bytes]
+        *starts, nbytes = accumulate((ceil_div(each, 256) * 256 for each in areas), initial=0)
+        self.areas = tuple(starts)
+        self.window = group.workspace(name, nbytes)
+
+        def zeros(count: int, dtype: torch.dtype) -> list[Tensor]:
+            try:
+                return [torch.zeros(count, dtype=dtype, device=device) for device in group.devices]
+            except RuntimeError as error:
+                raise ResourceExhausted(f"No memory for an exchange: {error}") from error
+
+        self.targets = zeros(sizes.max_tokens, torch.int64)
+        self.chunks = zeros(sizes.chunks, torch.int64)
+        self.counts = zeros(3 * sizes.ranks, torch.int32)
+        # All of a row's choices may be here, and none may be dropped.
+        choices = sizes.rows * sizes.top_k * sizes.by_expert
+        self.places = zeros(choices, torch.int32)
+        self.offsets = zeros(sizes.rank_experts + 1, torch.int32)
+        self._packed = [zeros(choices * each, torch.uint8) for each in (*per_row[:2], 4, 4, 4)]
+        self._views: dict[tuple[Format, bool], Rows] = {}
+
+    @property
+    def nbytes(self) -> int:
+        own = self.targets, self.chunks, self.counts, self.places, self.offsets, *self._packed
+        return self.window.nbytes + sum(tensors[0].nbytes for tensors in own)
+
+    def rows(self, wire: Format, packed: bool) -> Rows:
+        """As they arrive, `[ranks, max_tokens, ...]`, or `packed` by local expert."""
+        if (wire, packed) not in self._views:
+            sizes = self._sizes
+            lead = (sizes.rows * sizes.top_k,) if packed else (sizes.ranks, sizes.max_tokens)
+            choices = () if packed else (sizes.top_k,)
+
+            def view(area: int, dtype: torch.dtype, *tail: int) -> list[Tensor]:
+                shape, start = torch.Size((*lead, *tail)), 0 if packed else self.areas[area]
+                memory = self._packed[area] if packed else self.window.local
+                nbytes = shape.numel() * dtype.itemsize
+                return [own[start : start + nbytes].view(dtype).view(shape) for own in memory]
+
+            self._views[wire, packed] = Rows(
+                view(VALUES, wire.dtype, wire.width),
+                view(SCALES, wire.scale_dtype, wire.scale_width) if wire.scale_width else None,
+                view(IDS, torch.int32, *choices),
+                view(WEIGHTS, torch.float32, *choices),
+                view(SOURCES, torch.int32),
+            )
+        return self._views[wire, packed]
