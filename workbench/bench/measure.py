@@ -53,7 +53,9 @@ def measure(
             except (Unavailable, NotForThisKernel) as reason:
                 row["note"] = str(reason)
                 continue
-            if right and world.topology != "emulated":
+            if right and world.topology != "emulated" and right[0].clocked:
+                _read_clocks(trial, contender, right[0], method, row)
+            elif right and world.topology != "emulated":
                 setting, timed = _prepare(trial, right, method, row)
                 timing += [(contender, row, setting, timed)] if timed else []
         if timing:
@@ -85,6 +87,22 @@ def _time(
             row |= _figures(trial, timed, method.mode)
 
 
+def _read_clocks(
+    trial: Trial, contender: Contender, setting: Setting, method: Method, row: Row
+) -> None:
+    assert setting.clocked is not None
+    figures = dict(setting.clocked(method.samples))
+    wrong = first_difference(tuple(setting.outputs.values()), trial.expected, contender.tolerance)
+    if wrong := _anywhere(trial.world, wrong):
+        row |= {"correct": False, "note": f"After repeated calls: {wrong}"}
+        return
+    if trial.experiment.floor_bytes(trial.point):
+        floor = Timed(trial.world, floors.copy_floor(trial), "graph", False)
+        interleave([floor], method.samples)
+        figures["copy_floor_us"] = floor.median
+    row |= {"mode": "in-kernel", "streams": "one", **figures}
+
+
 def _anywhere(world: World, wrong: str | None) -> str | None:
     return next(filter(None, world.meet("a verdict", wrong)), None)
 
@@ -101,7 +119,7 @@ def _blank_row(trial: Trial, contender: Contender, method: Method) -> Row:
         **dict.fromkeys(("latency_us", "algbw", "busbw"), math.nan),
         "device": world.device_name,
         "topology": world.topology,
-        "transport": world.transport,
+        "transport": trial.point.get("transport", world.transport),
         "mode": method.mode if on_gpu else "untimed",
         "streams": ("per-rank" if per_rank else "one") if on_gpu else "none",
         "note": "",

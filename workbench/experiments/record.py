@@ -129,6 +129,8 @@ class Setting:
     configuration: Mapping[str, Any] = field(default_factory=dict)
     outputs: PerRank = field(default_factory=dict)  # those that are known beforehand
     own_inputs: PerRank = field(default_factory=dict)  # copies, which it may overwrite
+    # For a kernel that times itself: takes a number of samples, and gives the row's figures.
+    clocked: Callable[[int], Mapping[str, Any]] | None = None
 
 
 class Unavailable(Exception):

@@ -35,6 +35,8 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         self._stop, self._one_at_a_time = threading.Event(), threading.Lock()
         self._worker: threading.Thread | None = None
         self.table, self.code = pd.DataFrame(), ""
+        # The control that picks stored results gives way to a parameter of its name.
+        self._origin = "results" if "source" in record.points({}) else "source"
         self.controls = self._make_controls(record.points(values))
         self.picture, self.message = widgets.Image(format="png"), widgets.HTML()
         self.picture.layout = widgets.Layout(max_width="100%", object_fit="contain")
@@ -79,7 +81,7 @@ class Panel(widgets.VBox):  # type: ignore[misc]
             style=style,
         )
         if (REFERENCE_RESULTS / f"{self._record.name}.json").is_file():
-            controls["source"] = widgets.Dropdown(
+            controls[self._origin] = widgets.Dropdown(
                 options=[HERE, STORED], description="from", style=style
             )
         return controls
@@ -112,11 +114,13 @@ class Panel(widgets.VBox):  # type: ignore[misc]
 
     def _draw(self, report: Any) -> str:
         chosen = {name: control.value for name, control in self.controls.items()}
-        metric, stored = chosen.pop("metric"), chosen.pop("source", HERE) == STORED
+        metric, stored = chosen.pop("metric"), chosen.pop(self._origin, HERE) == STORED
         name, size = self._record.name, self._record.size
         if stored:
             table = reference_results(name)
-            if table.hidden.nunique() > 1:  # they are by message size, not by shape
+            if (
+                "hidden" in table and table.hidden.nunique() > 1
+            ):  # they are by message size, not by shape
                 chosen = {
                     key: value for key, value in chosen.items() if key not in (size, "hidden")
                 }

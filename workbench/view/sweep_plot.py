@@ -18,7 +18,22 @@ METRICS = {
     "messages": "messages that the busiest rank sends",
 }
 _MAX_PANELS = 24
-_PANEL_KEYS = ("experiment", "ranks", "dtype", "op", "root", "splits", "mode")
+_PANEL_KEYS = (
+    "experiment",
+    "ranks",
+    "dtype",
+    "op",
+    "root",
+    "splits",
+    "mode",
+    "transport",
+    "sharing",
+    "skip_credit_check",
+    "source",
+    "destination",
+    "producers",
+    "burst",
+)
 _FLOORS = {"latency_floor_us": ("latency floor", ":"), "copy_floor_us": ("copy floor", "--")}
 
 
@@ -91,6 +106,8 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
 def _name(key: str, value: object) -> str:
     shown = f"{value:g}" if isinstance(value, float) else value
     formats = {"ranks": "{} ranks", "hidden": "hidden {}", "root": "root {}"}
+    formats |= {"source": "from {}", "destination": "to {}", "producers": "{} producers"}
+    formats |= {"skip_credit_check": "skip credits: {}", "burst": "bursts of {}"}
     return formats.get(key, "{}").format(shown)
 
 
