@@ -144,7 +144,12 @@ def _script(
     points: list[Point] = []
     for base in record.check_points if ours else record.check_points[:1]:
         points += record.grid(
-            {**base, **record.defaults_for([subject]), **parameters, "ranks": ranks}
+            {
+                **base,
+                **record.defaults_for([subject]),
+                **record.with_model(parameters),
+                "ranks": ranks,
+            }
         )
     if (largest := max(map(record.message_bytes, points))) > MAX_MESSAGE_BYTES:
         raise ResourceExhausted(

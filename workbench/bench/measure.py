@@ -155,7 +155,7 @@ def _right_settings(trial: Trial, contender: Contender, row: Row) -> list[Settin
             )
         if contender.peer:  # its settings share their outputs, and each must write them itself
             for tensor in (tensor for output in result for tensor in output):
-                tensor.fill_(math.nan)
+                tensor.fill_(math.nan if tensor.is_floating_point() else -1)
     row["correct"] = bool(right)
     return right
 

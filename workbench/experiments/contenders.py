@@ -1,6 +1,6 @@
 """Makes contenders of our operations, of functions and of users' kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -83,7 +83,12 @@ def from_user(name: str, entry: object) -> Contender:
     if not isinstance(entry, Kernel):
         return from_function(name, entry)
     edited = ours(name, kernel=entry, registered=entry.original == "move_direct").settings
-    settings = edited if entry.original else partial(_bind_by_name, entry)
+
+    def settings(trial: Trial) -> Sequence[Setting]:
+        if entry.original and trial.experiment.with_kernel:
+            return trial.experiment.with_kernel(trial, entry)
+        return edited(trial) if entry.original else _bind_by_name(entry, trial)
+
     return Contender(name, settings, launches=True, entry=entry)
 
 

@@ -52,7 +52,7 @@ class Share(ctypes.Structure):
             return None
         finally:
             self.dry_run = False
-        if not 0 < self.blocks * launches <= self.resident_blocks:
+        if self.blocks == 0 or self.blocks * launches > self.resident_blocks:
             return None
         return {"blocks": self.blocks, "threads": self.threads, "cluster": self.cluster}
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.collectives.reduction_plan import OPS
+from workbench.models import ModelShape
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.source import C_TYPES
@@ -181,10 +182,24 @@ class Experiment:
     in_place: bool = False  # whether the operation overwrites `x` and takes no `out`
     # Its keyword arguments at a point, given the local ranks.
     options: Callable[[Point, Sequence[int]], Mapping[str, Any]] = lambda point, ranks: {}
+    # For an operation that is not one call: our settings with an edit of one of its kernels.
+    with_kernel: Callable[[Trial, Kernel], Sequence[Setting]] | None = None
     check_points: tuple[Point, ...] = ({},)  # a check makes these calls, one after the other
+
+    def with_model(self, values: Mapping[str, object]) -> dict[str, object]:
+        """`values`, where `model` has become those of its sizes that are not given."""
+        given = {name: value for name, value in values.items() if name != "model"}
+        if values.get("model") is None:
+            return given
+        shape, names = ModelShape.of(values["model"]), {each.name for each in self.parameters}
+        sizes = {"hidden": shape.hidden, "dim": shape.head_dim or None}
+        if "experts" in names:
+            sizes |= {"experts": shape.experts, **shape.gate_options()}
+        return {k: size for k, size in sizes.items() if k in names and size is not None} | given
 
     def points(self, values: Mapping[str, object]) -> dict[str, list[int | str]]:
         """The values of every parameter, with defaults for those not given."""
+        values = self.with_model(values)
         names = [parameter.name for parameter in self.parameters]
         if unknown := values.keys() - set(names):
             raise InvalidArgument(
@@ -194,6 +209,7 @@ class Experiment:
 
     def grid(self, given: Mapping[str, object]) -> list[Point]:
         """Every combination, by rank count. `bytes` stands for the shape of a message that size."""
+        given = self.with_model(given)
         values = self.points({name: value for name, value in given.items() if name != "bytes"})
         if "bytes" in given:
             if self.size in given:

@@ -39,8 +39,9 @@ def popularity(routing: Any, experts: int, layer: int | None = None) -> Tensor:
                 f"routing must be uniform, zipf, zipf:POWER, hot or a load file, not {routing!r}."
             )
         routing = read_loads(routing)
-    loads = torch.atleast_2d(torch.as_tensor(routing, dtype=torch.float64, device="cpu"))
-    if loads.dim() > 2 or loads.shape[1] != experts:
+    loads = torch.as_tensor(routing, dtype=torch.float64, device="cpu")
+    loads = loads[None] if loads.dim() == 1 else loads
+    if loads.dim() != 2 or loads.shape[1] != experts:
         raise InvalidArgument(f"The loads have shape {list(loads.shape)}, for {experts} experts.")
     if not (loads.isfinite() & (loads >= 0)).all():
         raise InvalidArgument("Loads must be finite, and not negative.")

@@ -80,6 +80,7 @@ class Article:
         record = find_experiment(experiment)
         self._sizes: dict[str, Any] = {}
         given = {key: parse_value(value) for key, value in parameters.items() if value is not None}
+        given = record.with_model(given)
         listed: Any = parse_value(devices)
         self.devices: Any = [listed] if isinstance(listed, int) else listed
         self.backend = resolve_backend(backend)

@@ -33,6 +33,7 @@ _PANEL_KEYS = (
     "destination",
     "producers",
     "burst",
+    *("dim", "channels", "experts", "top_k", "routing", "layout", "wire"),
 )
 _FLOORS = {"latency_floor_us": ("latency floor", ":"), "copy_floor_us": ("copy floor", "--")}
 
@@ -88,7 +89,7 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
 
     fixed = [
         _name(key, shown[key].dropna().iloc[0])
-        for key in ("experiment", "ranks", "dtype", "hidden", "op")
+        for key in ("experiment", "ranks", "dtype", "hidden", "op", "dim", "experts", "top_k")
         if key in shown and shown[key].nunique() == 1 and shown[key].notna().all()
     ]
     figure.suptitle(literal(", ".join(fixed)), fontsize=11)
@@ -106,6 +107,8 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
 def _name(key: str, value: object) -> str:
     shown = f"{value:g}" if isinstance(value, float) else value
     formats = {"ranks": "{} ranks", "hidden": "hidden {}", "root": "root {}"}
+    formats |= {"dim": "dim {}", "channels": "{} channels", "experts": "{} experts"}
+    formats |= {"top_k": "top {}", "wire": "{} wire"}
     formats |= {"source": "from {}", "destination": "to {}", "producers": "{} producers"}
     formats |= {"skip_credit_check": "skip credits: {}", "burst": "bursts of {}"}
     return formats.get(key, "{}").format(shown)

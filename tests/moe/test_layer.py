@@ -1,0 +1,173 @@
+import copy
+import importlib
+import math
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import workbench as wb
+
+COMMON = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
+MODELS = {  # its module, config, block and sizes
+    "deepseek_v3": (
+        "DeepseekV3Config",
+        "DeepseekV3MoE",
+        {"n_routed_experts": 32, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 32},
+    ),
+    "qwen3_moe": (
+        "Qwen3MoeConfig",
+        "Qwen3MoeSparseMoeBlock",
+        {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 48},
+    ),
+    "mixtral": ("MixtralConfig", "MixtralSparseMoeBlock", {"intermediate_size": 64}),
+    "gpt_oss": (
+        "GptOssConfig",
+        "GptOssMLP",
+        {"num_local_experts": 16, "intermediate_size": 64, "swiglu_limit": 1.5},
+    ),
+    "llama4": ("Llama4TextConfig", "Llama4TextMoe", {"intermediate_size": 32}),
+}
+
+
+@pytest.fixture(autouse=True)
+def transformers(need):
+    need(find_spec("transformers"), "transformers")
+
+
+@cache
+def random_block(name):
+    config_class, block_class, sizes = MODELS[name]
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    config = getattr(module, config_class)(**COMMON, **sizes)
+    config._experts_implementation = "eager"
+    torch.manual_seed(0)
+    block = getattr(module, block_class)(config).eval().requires_grad_(False)
+    for tensor in block.state_dict().values():
+        tensor.copy_((0.15 * torch.randn(tensor.shape)).bfloat16())
+    if name == "deepseek_v3":
+        block.gate.e_score_correction_bias.sub_(1).copy_(
+            block.gate.e_score_correction_bias.bfloat16()
+        )
+    return block, config
+
+
+def run_block(block, x, dtype):
+    y = copy.deepcopy(block).to(x.device, dtype)(x.to(dtype)[None])
+    return (y[0] if isinstance(y, tuple) else y).view(x.shape).double()
+
+
+def assert_as_good_as(block, x, y):
+    x, y = torch.cat(x), torch.cat(y)
+    exact = run_block(block, x, torch.float64)
+    theirs, ours = ((each - exact).norm(dim=1) for each in (run_block(block, x, x.dtype), y))
+    assert ours.max() <= 2 * theirs.max()
+    # Rounding makes the model choose another expert for a few tokens, which must not hide faults.
+    assert ours.median() <= 2 * theirs.median() and ours.max() < 0.03 * exact.norm(dim=1).max()
+
+
+def tokens(world, counts, dtype=torch.bfloat16):
+    torch.manual_seed(1)
+    return [
+        torch.randn(n, 64).to(device, dtype)
+        for n, device in zip(counts, world.devices, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_layer_matches_the_models_own_block(backend, name, ranks):
+    block, config = random_block(name)
+    with wb.World(ranks, backend=backend) as world:
+        x = tokens(world, [16, 5, 0, 9, 1, 2, 3, 4][:ranks])
+        options = {"max_tokens": 16, "dtype": torch.bfloat16}
+        layer = wb.moe.Layer.from_transformers(world, block, config, **options)
+        assert_as_good_as(block, x, layer(x))
+
+
+def test_float32_and_overlapped_micro_batches(backend):
+    block, config = random_block("deepseek_v3")
+    with wb.World(2, backend=backend) as world:
+        layer = wb.moe.Layer.from_transformers(world, block, config, max_tokens=16)
+        first, second = (tokens(world, counts, torch.float32) for counts in ([16, 3], [0, 11]))
+        both = layer.overlapped(first, second)
+        for x, y in zip((first, second), both, strict=True):
+            assert all(map(torch.equal, y, layer(x)))
+            assert_as_good_as(block, x, y)
+
+
+def test_tensor_parallel_ranks_each_dispatch_a_share(backend):
+    block, config = random_block("mixtral")
+    with wb.World(4, backend=backend) as world:
+        options = {"max_tokens": 15, "dtype": torch.bfloat16, "tp": world.mesh(dp=2, tp=2).tp}
+        layer = wb.moe.Layer.from_transformers(world, block, config, **options)
+        first, _, second, _ = tokens(world, [15, 0, 4, 0])
+        x = [first, first.clone(), second, second.clone()]
+        assert layer.exchange.max_tokens == 8
+        assert_as_good_as(block, x, layer(x))
+        y = layer(x, valid_tokens=torch.tensor(9, dtype=torch.int32, device=first.device))
+        assert y[0][:9].any(1).all() and not y[1][9:].any()
+
+
+def test_fp8_costs_a_few_percent(backend):
+    with wb.World(2, backend=backend) as world:
+        shape, x = wb.ModelShape(64, 8, 2, 32), tokens(world, [9, 9])
+        exact, rounded = (
+            torch.cat(wb.moe.Layer(world, shape, max_tokens=9, fp8=fp8)(x)).float()
+            for fp8 in (False, True)
+        )
+        assert 0.005 < (rounded - exact).norm() / exact.norm() < 0.08
+
+
+def test_padding_changes_no_real_row(backend):
+    block, config = random_block("gpt_oss")
+    with wb.World(2, backend=backend) as world:
+        options = {"max_tokens": 8, "dtype": torch.bfloat16}
+        layer = wb.moe.Layer.from_transformers(world, block, config, **options)
+        x = tokens(world, [8, 8])
+        padded = [own.clone() for own in x]
+        valid = [torch.tensor(8, dtype=torch.int32, device=device) for device in world.devices]
+        y = layer(padded, valid_tokens=valid)
+        if backend == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = layer(padded, valid_tokens=valid)
+        for counts in ([0, 0], [5, 0], [8, 5], [8, 8]):
+            for own, whole, count, limit in zip(padded, x, counts, valid, strict=True):
+                own.copy_(whole)[count:] = math.nan
+                limit.fill_(count)
+            if backend == "cuda":
+                graph.replay()
+            else:
+                y = layer(padded, valid_tokens=valid)
+            unpadded = layer([own[:count] for own, count in zip(x, counts, strict=True)])
+            for got, wanted in zip(y, unpadded, strict=True):
+                assert torch.equal(got[: len(wanted)], wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_whole_layer_replays_in_a_graph(dtype):
+    block, config = random_block("deepseek_v3")
+    with wb.World(4, backend="cuda") as world:
+        layer = wb.moe.Layer.from_transformers(world, block, config, max_tokens=8, dtype=dtype)
+        x = [torch.zeros_like(own) for own in tokens(world, [8] * 4, dtype)]
+        layer.overlapped(x, x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            both = layer.overlapped(x, x)
+        torch._foreach_copy_(x, tokens(world, [8] * 4, dtype))
+        graph.replay()
+        for y in both:
+            assert_as_good_as(block, x, y)
+
+
+def test_bad_layers_are_refused():
+    with wb.World(2, backend="cpu") as world:
+        shape = wb.ModelShape(64, 8, 2, 32)
+        with pytest.raises(wb.InvalidArgument, match="no experts"):
+            wb.moe.Layer(world, "llama-3.1-70b")
+        with pytest.raises(wb.InvalidArgument, match=r"weights\.router has shape"):
+            wb.moe.Layer(world, shape, wb.moe.Weights.random(wb.ModelShape(64, 4, 2, 32)))
+        with pytest.raises(wb.ResourceExhausted, match="max_tokens=5"):
+            wb.moe.Layer(world, shape, max_tokens=4)(tokens(world, [1, 5]))

@@ -1,0 +1,244 @@
+"""The MoE gate, and dispatch with combine."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.experiments import flashinfer_moe
+from workbench.experiments.contenders import ours
+from workbench.experiments.record import (
+    FLOAT,
+    HIDDEN,
+    RANKS,
+    TOKENS,
+    Contender,
+    Expected,
+    Experiment,
+    Parameter,
+    PerRank,
+    Point,
+    Setting,
+    Trial,
+    tensor_bytes,
+)
+from workbench.moe import Exchange, draw_routing, gate, reference, routing
+from workbench.moe.exchange import KERNELS, LAYOUTS
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.world import World
+
+
+@dataclass(frozen=True)
+class _Routing(Parameter):
+    """Also takes another exponent, or the path of an expert-load file."""
+
+    def parse(self, value: object) -> str:
+        if not isinstance(value, str | PathLike):
+            raise InvalidArgument(f"routing must be a name or a path, not {value!r}.")
+        return str(fspath(value))
+
+
+EXPERTS = Parameter("experts", 256, (8, 16, 64, 128, 256, 384, 896), least=1, most=1 << 14)
+TOP_K = Parameter("top_k", 8, (1, 2, 4, 6, 8, 16), least=1, most=32)
+ROUTING = _Routing("routing", "uniform", routing.KINDS)
+_GATE_SHAPE = (
+    Parameter("groups", 8, (1, 2, 4, 8), least=1, most=32),
+    Parameter("top_groups", 4, (1, 2, 3, 4), least=1, most=32),
+    Parameter("scoring", "sigmoid", ("sigmoid", "softmax")),
+)
+
+
+def _gate_options(point: Point, local_ranks: Sequence[int] = ()) -> dict[str, Any]:
+    chosen = {name: point[name] for name in ("top_k", "groups", "scoring")}
+    return chosen | {"top_groups": min(point["top_groups"], point["groups"]), "scale": 2.5}
+
+
+def _gate_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+    """Rows in which no two scores are so close that rounding could change the choice."""
+    experts, options = point["experts"], _gate_options(point)
+    if (
+        experts % point["groups"]
+        or point["top_k"] > experts // point["groups"] * options["top_groups"]
+    ):
+        raise InvalidArgument(f"{experts} experts do not go with {options}.")
+    size = 1.0 if point["scoring"] == "sigmoid" else 1 / experts
+    rows, bias = draw(256, experts), 0.1 * size * draw(experts).float()
+    ids = [
+        reference.gate(rows.double(), bias=bias + sign * noise, **options)[0]
+        for noise in 3e-4 * size * draw(3, experts).double()
+        for sign in (1, -1)
+    ]
+    clear = rows[(torch.stack(ids) == ids[0]).all(0).all(1)]
+    picks = torch.arange(point["ranks"] * point["tokens"], device=rows.device) % len(clear)
+    logits = clear[picks].view(point["ranks"], point["tokens"], experts)
+    return {"logits": [own.clone() for own in logits], "bias": [bias] * point["ranks"]}
+
+
+def _gate_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    exact = [
+        reference.gate(own.double(), bias=inputs["bias"][0], **_gate_options(point))
+        for own in inputs["logits"]
+    ]
+    return {
+        "ids": Expected([ids for ids, _ in exact], torch.int32),
+        "weights": Expected([weights for _, weights in exact], torch.float32, ulps=1),
+    }
+
+
+def _gate(world: World, logits: Any, *, ids: Any, weights: Any, **options: Any) -> Any:
+    return gate(world, logits, out=(ids, weights), **options)
+
+
+def _gate_in_torch(trial: Trial) -> list[Setting]:
+    """The calls that models make."""
+    options = _gate_options(trial.point)
+    groups, top_groups = options["groups"], options["top_groups"]
+
+    def one(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.float()
+        scores = logits.sigmoid() if options["scoring"] == "sigmoid" else logits.softmax(-1)
+        biased = scores + bias
+        if top_groups < groups:
+            grouped = biased.unflatten(1, (groups, -1))
+            worth = grouped.topk(min(2, grouped.shape[2])).values.sum(-1)
+            shut = torch.full_like(worth, -math.inf).scatter_(
+                1, worth.topk(top_groups).indices, 0.0
+            )
+            biased = (grouped + shut[..., None]).flatten(1)
+        ids = biased.topk(options["top_k"]).indices
+        weights = scores.gather(1, ids)
+        return ids.int(), weights * (options["scale"] / weights.sum(-1, keepdim=True))
+
+    def run() -> tuple[list[Tensor], ...]:
+        return tuple(map(list, zip(*map(one, *trial.inputs.values()), strict=True)))
+
+    return [Setting(run)]
+
+
+def _exchange_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+    x = [draw(point["tokens"], point["hidden"]) for _ in range(point["ranks"])]
+    seed = int(draw(4).float().abs().sum() * 1e6)
+    shape = point["ranks"] * point["tokens"], point["experts"], point["top_k"]
+    drawn = draw_routing(*shape, point["routing"], seed=seed, device=x[0].device)
+    ids, weights = ([own.clone() for own in each.tensor_split(len(x))] for each in drawn)
+    return {"x": x, "ids": ids, "weights": weights}
+
+
+def _exchange_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    """Every expert returns its input."""
+    results, by_rank = [], point["layout"] == "by_rank"
+    for x, ids, weights in zip(*inputs.values(), strict=True):
+        if point["wire"] == "fp8":
+            x = reference.dequantize(*reference.quantize(x), x.dtype)
+        copies = reference.on_rank(ids, point["experts"], point["ranks"]).any(1)
+        results.append(x.float() * (copies if by_rank else weights).sum(1, keepdim=True))
+    dtype = inputs["x"][0].dtype
+    exact = by_rank and dtype != torch.float32
+    return {"out": Expected(results, dtype, ulps=0 if exact else 2, slack=0 if exact else 1e-6)}
+
+
+def _round_trip(trial: Trial, kernel: Kernel | None = None) -> list[Setting]:
+    point, outputs, dtype = trial.point, trial.fresh_outputs(), trial.inputs["x"][0].dtype
+    exchange = Exchange(
+        trial.world,
+        **{name: point[name] for name in ("experts", "hidden", "top_k", "layout")},
+        max_tokens=max(point["tokens"], 1),
+        dtype=dtype,
+        in_flight=1,
+        fp8=point["wire"] == "fp8",
+        kernel=kernel,
+    )
+    widened = None
+    if point["wire"] == "fp8":  # widening is the experts' work, so it is done once, untimed
+        sent = exchange.dispatch(*trial.inputs.values())
+        trial.world.synchronize()
+        rows = zip(sent.x, sent.scales, strict=True)
+        widened = [reference.dequantize(*each, dtype) for each in rows]
+        exchange.combine(widened, sent)
+        trial.world.synchronize()
+
+    def run() -> Any:
+        sent = exchange.dispatch(*trial.inputs.values())
+        return exchange.combine(widened or sent.x, sent, out=outputs["out"])
+
+    return [Setting(run, outputs=outputs)]
+
+
+@cache
+def _copies(ranks: int, experts: int, top_k: int, kind: str) -> float:
+    """The ranks that a token goes to, on average."""
+    ids = draw_routing(4096, experts, top_k, kind).ids
+    return float(reference.on_rank(ids, experts, ranks).any(1).sum()) / len(ids)
+
+
+def _exchange_floor(point: Point) -> float:
+    ranks, top_k = point["ranks"], point["top_k"]
+    copies = _copies(ranks, point["experts"], top_k, point["routing"])
+    on_wire = 2 * copies * (ranks - 1) / ranks  # written and read
+    narrow = 1 / getattr(torch, point["dtype"]).itemsize if point["wire"] == "fp8" else 1
+    if point["layout"] == "by_rank":  # dispatch lands in its output
+        rows = 1 + copies * narrow + copies + on_wire + 1
+    else:
+        rows = 1 + (on_wire + top_k) * narrow + top_k + on_wire + 1
+    return float(rows * ranks * tensor_bytes(point))
+
+
+EXPERIMENTS = (
+    Experiment(
+        name="moe_gate",
+        summary="Each rank chooses the experts of its own tokens. Nothing is sent.",
+        parameters=(
+            *(RANKS, TOKENS, EXPERTS, TOP_K, *_GATE_SHAPE),
+            Parameter("dtype", "float32", FLOAT.choices),
+        ),
+        make_inputs=_gate_inputs,
+        oracle=_gate_oracle,
+        message_bytes=lambda point: tensor_bytes({**point, "hidden": point["experts"]}),
+        bus_factor=lambda ranks: 1.0,
+        floor_bytes=lambda point: (
+            point["ranks"]
+            * (
+                tensor_bytes({**point, "hidden": point["experts"]})
+                + 8 * point["tokens"] * point["top_k"]
+            )
+        ),
+        operation=_gate,
+        contenders=(ours("workbench"), flashinfer_moe.GATE, Contender("torch", _gate_in_torch, 64)),
+        positional=("logits",),
+        options=_gate_options,
+        check_points=(
+            {"tokens": 3},
+            {"tokens": 2, "experts": 60, "groups": 1, "scoring": "softmax"},
+        ),
+    ),
+    Experiment(
+        name="moe_exchange",
+        summary="Dispatch and combine, with experts that return their input.",
+        parameters=(
+            *(RANKS, TOKENS, HIDDEN, EXPERTS, TOP_K, FLOAT, ROUTING),
+            Parameter("layout", "by_rank", LAYOUTS),
+            Parameter("wire", "native", ("native", "fp8")),
+        ),
+        make_inputs=_exchange_inputs,
+        oracle=_exchange_oracle,
+        message_bytes=tensor_bytes,
+        bus_factor=lambda ranks: 1.0,
+        floor_bytes=_exchange_floor,
+        contenders=(
+            Contender("workbench", _round_trip, tolerance=None, launches=True),
+            flashinfer_moe.EXCHANGE,
+        ),
+        kernels=KERNELS,
+        with_kernel=_round_trip,
+        check_points=(
+            {"tokens": 37, "hidden": 64, "experts": 16, "top_k": 2},
+            {"tokens": 5, "hidden": 320, "experts": 8, "top_k": 3, "layout": "by_expert"},
+        ),
+    ),
+)
