@@ -2,7 +2,7 @@
 // (workbench/runtime/host.py). A GPU has no atomics on that memory, so each word has one writer at
 // a time.
 #pragma once
-#include "device/failure.cuh"
+#include "device/deadline.cuh"
 #include "device/launch.cuh"
 
 namespace wb {
@@ -38,7 +38,7 @@ WB_VERB void store_at(T* to, const T& value) {
 }  // namespace detail
 
 // Made from a kernel's Launch or Comm. Its verbs belong to one thread.
-class Host : protected Launch {
+class Host : private Launch {
  public:
   WB_VERB explicit Host(const Launch& launch) : Launch(launch) {}
 
@@ -58,29 +58,9 @@ class Host : protected Launch {
   // Polls until ready(), which uses load(). False if the world has failed, by this wait or another.
   template <class Ready>
   WB_VERB bool wait_until(Ready ready, Site site = {}) const {
-    return poll(ready, detail::Reason::host, site);
-  }
-
- protected:
-  template <class Ready>
-  WB_VERB bool poll(Ready ready, detail::Reason reason, Site site) const {
-    const int awaited = reason == detail::Reason::host ? -1 : -2;  // emulator/abi.h
-    u64 since = 0;
-#pragma unroll 1
-    for (u32 polls = 1; !ready(); ++polls) {
-      if (__builtin_expect(!detail::pause(polls, awaited, site), true)) continue;
-      if (since == 0) since = nanoseconds();
-      if (detail::any_failure(group.failures)) return false;
-      if (!detail::has_passed(since, group.timeout)) continue;
-      fail(reason, 0, site);
-      return false;
-    }
-    return true;
-  }
-
-  WB_VERB void fail(detail::Reason reason, int peer, Site site) const {
-    detail::record_failure(group.failures, in_world(rank()), reason, rank(), peer,
-                           u32(group.signature), 0, site);
+    const detail::Deadline deadline = {group.timeout, group.failures, group.signature, own.rank,
+                                       u64(in_world(rank()))};
+    return deadline.poll(ready, detail::Reason::host, 0, site);
   }
 };
 

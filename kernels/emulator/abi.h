@@ -10,13 +10,12 @@ struct wb_place {
   long offset, first, last;
   int owner;
   unsigned bytes, alignment;
-  bool on_host = false;  // stores to it land late even where it is the rank's own
 };
 
 // In place of a peer: any thread of the host, Python's too; or one that the emulator runs itself.
 enum wb_awaited { WB_ANY_HOST_THREAD = -1, WB_NATIVE_THREAD = -2 };
 
-enum wb_index_kind { WB_THREAD, WB_BLOCK, WB_THREADS, WB_BLOCKS, WB_LOCAL_RANK };
+enum wb_index_kind { WB_THREAD, WB_BLOCK, WB_THREADS, WB_BLOCKS, WB_LOCAL_RANK, WB_CALL };
 __attribute__((const)) unsigned wb_index(wb_index_kind kind);
 __attribute__((const)) int wb_cluster_blocks();
 unsigned long long wb_now();

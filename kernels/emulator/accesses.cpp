@@ -139,8 +139,7 @@ WB_EXPORT wb_place wb_place_of(const void* pointer, unsigned bytes) {
     fault("uses a verb on memory that is neither pinned nor in a window", address);
   }
   const auto [begin, end] = region->range;
-  return {begin, long(address - begin), 0, long(end - begin), region->owner, bytes,
-          bytes, region->on_host != 0};
+  return {begin, long(address - begin), 0, long(end - begin), region->owner, bytes, bytes};
 }
 
 WB_EXPORT void wb_copy(void* to, const void* from, unsigned long bytes) {
@@ -150,6 +149,8 @@ WB_EXPORT void wb_copy(void* to, const void* from, unsigned long bytes) {
     char* target = static_cast<char*>(to) + done;
     const char* source = static_cast<const char*>(from) + done;
     hook(Kind::read, Order::plain, source, piece, WB_CALLER);
+    if (const wb_region* region = region_at(uint64_t(source), piece))
+      count_read(*machine->current, region->owner, piece);
     if (region_at(uint64_t(target), piece)) {
       wb_place place = wb_place_of(target, piece);
       place.alignment = 1;

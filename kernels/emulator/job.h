@@ -11,7 +11,6 @@ struct wb_range {
 struct wb_region {
   wb_range range;
   int32_t owner;  // a rank, or COMMON
-  uint32_t on_host;
 };
 
 // One rank's part of one call, or a host thread for the length of a job.

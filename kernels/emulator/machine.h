@@ -192,6 +192,7 @@ const wb_region* region_at(uint64_t address, uint64_t bytes);
 void leave_barriers(Thread& thread);
 // workspace.cpp
 void store(Thread& thread, const wb_place& place, Order order, const void* value);
+void count_read(const Thread& thread, int owner, uint64_t bytes);
 void land_one();
 void land_all_of(const Launch& launch);
 void sleep_on_polled(Thread& thread);

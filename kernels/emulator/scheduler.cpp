@@ -227,6 +227,8 @@ WB_EXPORT unsigned wb_index(wb_index_kind kind) {
       return thread.launch->threads;
     case WB_BLOCKS:
       return thread.launch->blocks;
+    case WB_CALL:
+      return thread.launch->call;
     default:
       return thread.launch->local_rank;
   }

@@ -309,9 +309,12 @@ class Tracker {
       in_flight[event.detail] = value;
       return;
     }
-    for (const Cell::Value& old : cell.values)  // an update passes on what it overwrites
-      if (event.kind == Kind::update && old.bytes & bytes)
-        value.carried.to_own_rank = join({value.carried.to_own_rank, old.carried.to_own_rank});
+    for (const Cell::Value& old : cell.values) {  // an update passes on what it overwrites
+      if (event.kind != Kind::update || !(old.bytes & bytes)) continue;
+      value.carried.to_own_rank = join({value.carried.to_own_rank, old.carried.to_own_rank});
+      if (event.owner != launch.shape.rank)  // so it has system scope
+        value.carried.to_peers = join({value.carried.to_peers, old.carried.to_peers});
+    }
     forget(cell.values, bytes);
     cell.values.push_back(value);
   }

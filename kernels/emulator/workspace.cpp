@@ -40,13 +40,15 @@ void write_memory(uint64_t address, const char* data, uint32_t bytes, uint32_t p
   machine->sleepers.erase(found);
 }
 
+void note_arrival(const Thread& sender, uint64_t address, uint32_t hops) {
+  Machine::Arrival& arrival = machine->arrivals[address];
+  if (arrival.call != sender.launch->call) arrival = {sender.launch->call, 0, {}};
+  arrival.hops.push_back(hops);
+}
+
 void land_part(const Flight& flight, uint32_t skip, uint32_t bytes) {
   write_memory(flight.address + skip, flight.data + skip, bytes, flight.place);
-  if (flight.hops && skip == 0) {
-    Machine::Arrival& arrival = machine->arrivals[flight.address];
-    if (arrival.call != flight.thread->launch->call) arrival = {flight.thread->launch->call, 0, {}};
-    arrival.hops.push_back(flight.hops);
-  }
+  if (flight.hops && skip == 0) note_arrival(*flight.thread, flight.address, flight.hops);
   log(*flight.thread, access_event(Kind::land, Order::plain, Space::symmetric, flight.owner,
                                    flight.address + skip, bytes, flight.id));
 }
@@ -114,7 +116,7 @@ void store(Thread& thread, const wb_place& place, Order order, const void* value
   perhaps_give_way();
   if (order == Order::release) land_ordered_before(thread);
   const bool to_peer = place.owner != COMMON && uint32_t(place.owner) != thread.launch->rank;
-  const bool remote = to_peer || place.on_host || thread.launch->is_host();
+  const bool remote = to_peer || place.owner == COMMON || thread.launch->is_host();
   if (to_peer) count_traffic(thread, place);
   for (uint32_t done = 0, bytes; done < place.bytes; done += bytes) {
     const uint64_t address = start + done, id = remote ? ++machine->flights_begun : 0;
@@ -136,6 +138,11 @@ void store(Thread& thread, const wb_place& place, Order order, const void* value
         {&thread, address, machine->step, id, number, uint32_t(place.owner), bytes, hops, {}});
     std::memcpy(machine->flights.back().data, data, bytes);
   }
+}
+
+void count_read(const Thread& thread, int owner, uint64_t bytes) {
+  if (owner != COMMON && uint32_t(owner) != thread.launch->rank)
+    machine->traffic[owner * MAX_RANKS + thread.launch->rank].bytes += bytes;
 }
 
 void land_one() {
@@ -201,6 +208,7 @@ WB_EXPORT void wb_load(wb_place place, int order, void* value) {
   std::atomic_thread_fence(std::memory_order_acquire);
   log(thread,
       access_event(Kind::read, Order(order), Space::symmetric, place.owner, address, place.bytes));
+  count_read(thread, place.owner, place.bytes);
   if (Order(order) == Order::plain) return;
   thread.polled.push_back(place_number(place.owner, place.offset));
   const auto arrival = machine->arrivals.find(address);
@@ -232,6 +240,10 @@ WB_EXPORT unsigned long long wb_update(wb_place place, bool add, unsigned long l
   perhaps_give_way();
   log(thread,
       access_event(Kind::update, Order::relaxed, Space::symmetric, place.owner, address, 8));
+  if (uint32_t(place.owner) != thread.launch->rank) {
+    count_traffic(thread, place);
+    note_arrival(thread, address, thread.hops + 1);
+  }
   const uint64_t old = *reinterpret_cast<uint64_t*>(address), value = add ? old + operand : operand;
   write_memory(address, reinterpret_cast<const char*>(&value), 8,
                place_number(place.owner, place.offset));

@@ -66,6 +66,15 @@ class Thread {
 #endif
   }
 
+  // Copies between two buffers on the host, with this thread's own loads and stores.
+  WB_VERB void copy_now(void* to, const void* from, unsigned long bytes) const {
+#ifdef WB_EMULATED
+    wb_copy(to, from, bytes);
+#else
+    __builtin_memmove(to, from, bytes);
+#endif
+  }
+
   // Queues a release of a word in pinned memory or a window, behind the copies.
   WB_VERB void store_after_copies(u64* to, u64 value) const {
 #ifdef WB_EMULATED

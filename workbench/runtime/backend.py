@@ -67,6 +67,10 @@ class Window:
     multicast: int = 0  # an address whose stores reach every rank
     keep_alive: list[object] = field(default_factory=list)
 
+    def mappings(self) -> list[torch.Tensor]:
+        """The ranks' bytes that this process holds as tensors."""
+        return [*self.local, *(each for each in self.keep_alive if isinstance(each, torch.Tensor))]
+
 
 @dataclass(frozen=True, eq=False)
 class HostWork:
@@ -93,6 +97,10 @@ class Backend(ABC):
     def allocate(self, nbytes: int) -> Window: ...
 
     @abstractmethod
+    def allocate_on_host(self, nbytes: int) -> Window:
+        """In pinned memory, which every rank's kernels and host threads can reach."""
+
+    @abstractmethod
     def can_map(self) -> bool:
         """Whether all processes can map each other's memory. They all ask together."""
 
@@ -104,7 +112,7 @@ class Backend(ABC):
     def start_thread(self, work: HostWork) -> Callable[[], None]:
         """Start a host thread, and return what stops it."""
 
-    def declare(self, name: str, memory: torch.Tensor, owner: int | None, on_host: bool) -> None:
+    def declare(self, name: str, memory: torch.Tensor, owner: int | None) -> None:
         """Tell the emulator of memory that kernels reach by address, for as long as it lives."""
         return
 
@@ -132,6 +140,10 @@ class Backend(ABC):
     def stream_of(self, index: int) -> torch.cuda.Stream:
         """The stream that a local rank's launches go to now."""
         return torch.cuda.current_stream(self.devices[index])
+
+    def compile_ahead(self, variants: Sequence[Variant]) -> None:
+        """Compile side by side what is about to be used, where that saves time."""
+        return
 
     def explain_failure(self) -> str:
         """More about the last failure than the kernels' own records say."""

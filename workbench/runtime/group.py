@@ -177,7 +177,14 @@ class Group:
             found = self._plans[key] = plan()
         return found
 
-    def _allocate(self, nbytes: int) -> Window:
+    def addressed_window(self, name: str, nbytes: int, on_host: bool = False) -> Window:
+        """Symmetric memory that kernels and host threads reach by address. The caller keeps it."""
+        window = self._allocate(nbytes, on_host)
+        for memory in window.mappings():
+            self.world.backend.declare(name, memory, window.bases.index(memory.data_ptr()))
+        return window
+
+    def _allocate(self, nbytes: int, on_host: bool = False) -> Window:
         if self.world.backend.is_capturing():
             raise ResourceExhausted(
                 f"A workspace of {nbytes} bytes cannot be allocated during graph capture. Make "
@@ -186,8 +193,9 @@ class Group:
         if nbytes > 1 << 40:
             raise ResourceExhausted(f"No device has {nbytes} bytes for a rank.")
         self.world.meet(f"allocating {nbytes} bytes")
+        backend = self.world.backend
         try:
-            return self.world.backend.allocate(nbytes)
+            return backend.allocate_on_host(nbytes) if on_host else backend.allocate(nbytes)
         except (torch.OutOfMemoryError, OSError) as error:
             raise ResourceExhausted(f"No memory for {nbytes} bytes a rank: {error}") from error
 

@@ -33,7 +33,7 @@ def pinned(
         memory = backend.host_memory(max(nbytes, 16))
     except (RuntimeError, OSError, OverflowError) as error:
         raise ResourceExhausted(f"Cannot pin {nbytes} bytes: {error}") from error
-    backend.declare(name, memory, None, on_host=True)
+    backend.declare(name, memory, None)
     return memory[:nbytes].view(dtype).view(sizes)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Real
 from types import TracebackType
 from typing import Any
@@ -143,6 +143,8 @@ class World(Group):
         self.seed = require_integer("seed", seed, 0, 2**64 - 1)
         self.groups: list[Group] = []
         self.closers: list[Callable[[], None]] = []  # what must end before the memory goes
+        # Each keeps something at rest during a reset, and clears it at the end.
+        self.resetters: list[Callable[[], AbstractContextManager[None]]] = []
         self.delays: dict[int, float] = {}
         self.recording: Timeline | None = None
         self.registrations = self.resets = 0
@@ -215,13 +217,16 @@ class World(Group):
         self.backend.fault = None
         self.processes.start_over()
         with self.processes.starting():
-            self.meet("reset")  # no rank's kernels still write to its peers
-            for group in self.groups:
-                group.forget_plans()
-                for window in group.windows():
-                    for memory in window.local:
-                        memory.zero_()
-            self.failures.clear()
+            with ExitStack() as resting:
+                for resetter in self.resetters:
+                    resting.enter_context(resetter())
+                self.meet("reset")  # no rank's kernels still write to its peers
+                for group in self.groups:
+                    group.forget_plans()
+                    for window in group.windows():
+                        for memory in window.local:
+                            memory.zero_()
+                self.failures.clear()
             self.resets += 1
             self._reported = False
             self.backend.synchronize()

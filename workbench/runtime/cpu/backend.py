@@ -84,6 +84,9 @@ class CpuBackend(Backend):
         local = [self.host_memory(nbytes) for _ in self.devices]
         return Window(nbytes, [memory.data_ptr() for memory in local], local, int(self._multicast))
 
+    def allocate_on_host(self, nbytes: int) -> Window:
+        return self.allocate(nbytes)
+
     def can_map(self) -> bool:
         return self._processes.size == 1 or shared_memory.is_possible(self._processes)
 
@@ -91,8 +94,8 @@ class CpuBackend(Backend):
         # A shared mapping, so that a kernel in a child process writes to it too.
         return torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8)
 
-    def declare(self, name: str, memory: torch.Tensor, owner: int | None, on_host: bool) -> None:
-        self._regions.add(name, memory, owner, on_host)
+    def declare(self, name: str, memory: torch.Tensor, owner: int | None) -> None:
+        self._regions.add(name, memory, owner)
 
     def start_thread(self, work: HostWork) -> Callable[[], None]:
         """It becomes a fiber in every run, so the seed schedules it and the tracker sees it."""

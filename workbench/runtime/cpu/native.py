@@ -31,7 +31,7 @@ class Range(ctypes.Structure):
 
 
 class Region(ctypes.Structure):
-    _fields_ = (("range", Range), ("owner", c_int32), ("on_host", c_uint32))
+    _fields_ = (("range", Range), ("owner", c_int32))
 
 
 class Launch(ctypes.Structure):

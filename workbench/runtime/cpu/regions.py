@@ -21,10 +21,10 @@ class Regions:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}  # by address
 
-    def add(self, name: str, memory: Tensor, owner: int | None, on_host: bool) -> None:
+    def add(self, name: str, memory: Tensor, owner: int | None) -> None:
         start = memory.data_ptr()
         owner = _COMMON if owner is None else owner
-        region = native.Region((start, start + memory.nbytes), owner, on_host)
+        region = native.Region((start, start + memory.nbytes), owner)
         self._entries[start] = _Entry(name, region, weakref.ref(memory.untyped_storage()))
 
     def holds(self, tensor: Tensor) -> bool:

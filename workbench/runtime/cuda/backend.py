@@ -1,15 +1,18 @@
 """Launches on GPUs: one launch for all the ranks of a device, or one stream for each rank."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import chain, permutations
 
 import torch
 
 from workbench.runtime.backend import MAX_RANK_STREAMS, Backend, Budget, HostWork, Variant, Window
+from workbench.runtime.cpu import shared_memory
 from workbench.runtime.cuda import driver, host_thread, symmetric
 from workbench.runtime.cuda.compiler import build_cubin
-from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from workbench.runtime.errors import CompileError, InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.launch import Call
 from workbench.runtime.processes import Processes
 
@@ -70,6 +73,17 @@ class CudaBackend(Backend):
         self.synchronize()
         return Window(nbytes, [memory.data_ptr() for memory in local], local)
 
+    def allocate_on_host(self, nbytes: int) -> Window:
+        if self._processes.size == 1:
+            local = [self.host_memory(nbytes) for _ in self.devices]
+            return Window(nbytes, [memory.data_ptr() for memory in local], local)
+        if not shared_memory.is_possible(self._processes):
+            raise Unimplemented("A window on the host needs all processes on one Linux machine.")
+        window = shared_memory.allocate(self._processes, nbytes)
+        for memory in window.mappings():
+            driver.pin(memory)
+        return window
+
     def host_memory(self, nbytes: int) -> torch.Tensor:
         return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
 
@@ -95,6 +109,19 @@ class CudaBackend(Backend):
                 resident.append(launcher.resident_blocks(self._multiprocessors))
         each = min(resident) // (self._ranks_per_gpu * sharers)
         return each - each % variant.cluster
+
+    def compile_ahead(self, variants: Sequence[Variant]) -> None:
+        hosted = 1 if self._forked else self._ranks_per_gpu
+
+        def build(variant: Variant) -> None:
+            for gpu in self._gpus.values():
+                with suppress(CompileError):  # its first use will say so
+                    build_cubin(variant, 10 * gpu.major + gpu.minor, self._world_size, hosted)
+
+        # A block's size is not compiled in.
+        builds = {(v.source.digest, v.defines, v.constants, v.cluster): v for v in variants}
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            list(pool.map(build, builds.values()))
 
     def submit(self, call: Call) -> None:
         plan = call.plan

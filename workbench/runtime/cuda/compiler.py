@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from workbench.runtime.backend import Variant
+from workbench.runtime.cuda import nvcc
 from workbench.runtime.errors import CompileError, Unimplemented
 from workbench.runtime.files import cached
 
@@ -70,9 +71,15 @@ def build_cubin(
     }
     if timeline:
         macros["WB_TIMELINE"] = 1
-    source = variant.source
+    source, with_nccl = variant.source, nvcc.USES_NCCL in dict(variant.defines)
+    if with_nccl:
+        macros["WB_NCCL"] = 1
     translation = source.translate(macros, dict(variant.defines), dict(variant.constants))
     headers = {name: text for name, text in translation.headers.items() if "emulator/" not in name}
+    if with_nccl:
+        # nvcc expands no macro in `#pragma unroll`, so there this is a constant.
+        text = f"constexpr int WB_RANKS = {variant.ranks};\n{translation.text}"
+        return nvcc.build_cubin(source, text, headers, architecture)
     options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device", "-lineinfo"]
     version, includes = toolkit()
 

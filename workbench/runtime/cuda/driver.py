@@ -1,15 +1,19 @@
 """The few driver calls that cupy does not offer: cluster and PDL launches, and occupancy."""
 
 import ctypes
+import weakref
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 from cupy.cuda import Device, function, runtime
+from torch import Tensor
 
 from workbench.runtime.backend import Variant
 from workbench.runtime.errors import InternalError, InvalidArgument
+from workbench.runtime.tensors import ceil_div
 
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _FUNCTION = driver.CUfunction_attribute
@@ -112,6 +116,46 @@ def order_after(stream: int, earlier: int) -> None:
     checked(driver.cuEventRecord(event, earlier))
     checked(driver.cuStreamWaitEvent(stream, event, 0))
     checked(driver.cuEventDestroy(event))
+
+
+def pin(memory: Tensor) -> None:
+    """Let every GPU reach a CPU tensor at its own address, for as long as it lives."""
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    checked(driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, flags))
+    weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr())
+
+
+def host_numa_memory(nbytes: int, device: int) -> Tensor:
+    """Host bytes beside a GPU, from the virtual memory calls: NCCL registers no other kind."""
+    kinds = driver.CUmemLocationType
+    numa_id = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
+    node = max(checked(driver.cuDeviceGetAttribute(numa_id, device)), 0)
+    wanted = driver.CUmemAllocationProp()
+    wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    wanted.location.type, wanted.location.id = kinds.CU_MEM_LOCATION_TYPE_HOST_NUMA, node
+    wanted.requestedHandleTypes = (
+        driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    )
+    finest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    unit = checked(driver.cuMemGetAllocationGranularity(wanted, finest))
+    size = ceil_div(nbytes, unit) * unit
+    handle = checked(driver.cuMemCreate(size, wanted, 0))
+    address = int(checked(driver.cuMemAddressReserve(size, unit, 0, 0)))
+    checked(driver.cuMemMap(address, size, 0, handle, 0))
+    checked(driver.cuMemRelease(handle))  # the mapping holds it now
+    for kind, index in ((kinds.CU_MEM_LOCATION_TYPE_DEVICE, device), (wanted.location.type, node)):
+        access = driver.CUmemAccessDesc()
+        access.location.type, access.location.id = kind, index
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        checked(driver.cuMemSetAccess(address, size, [access], 1))
+    raw = (ctypes.c_uint8 * nbytes).from_address(address)
+    weakref.finalize(raw, _unmap, address, size)
+    return torch.frombuffer(raw, dtype=torch.uint8)
+
+
+def _unmap(address: int, size: int) -> None:
+    driver.cuMemUnmap(address, size)
+    driver.cuMemAddressFree(address, size)
 
 
 def enable_peer_access(device: int, peer: int) -> None:

@@ -1,0 +1,222 @@
+"""The benchmark kernels' calls. Each moves `x`, so that what was timed can be checked."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.onesided.clocks import MAX_ROUNDS
+from workbench.onesided.port import Port
+from workbench.onesided.transport import MAX_RINGS, MEMORIES
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
+from workbench.runtime.group import Group, require_group
+from workbench.runtime.host import HostThread, pinned
+from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.tensors import (
+    Tensors,
+    ceil_div,
+    output,
+    require_choice,
+    require_integer,
+    uniform,
+)
+
+VERBS = ("put", "get", "signal", "ping_pong")  # kernels/onesided/ping.cu
+_LEAST_SHARE = 16 << 10  # of a block that streams
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The switches of a benchmark. Without `entries`, a ring holds what may be in flight."""
+
+    transport: str = "direct"
+    sharing: str = "thread"
+    skip_credit_check: bool = False
+    source: str = "device"
+    destination: str = "device"
+    entries: int | None = None
+
+
+class Grid(NamedTuple):
+    """How a flood divides its bytes."""
+
+    blocks: int
+    threads: int
+    by_block: bool  # whether a block is one producer, or each of its threads
+    piece: int
+    burst: int
+
+
+class Rig:
+    """A port and its two windows. A group keeps its last, since a port has threads of its own."""
+
+    def __init__(self, group: Group, setup: Setup, nbytes: int, rings: int, **sizes: int) -> None:
+        require_choice("source", setup.source, MEMORIES)
+        require_choice("destination", setup.destination, MEMORIES)
+        self.port = Port(
+            group,
+            transport=setup.transport,
+            sharing=setup.sharing,
+            skip_credit_check=setup.skip_credit_check,
+            rings=rings,
+            **sizes,
+        )
+        self.source = self.port.window(nbytes, memory=setup.source)
+        self.destination = self.port.window(nbytes, memory=setup.destination)
+
+
+_RIGS: dict[Group, tuple[Hashable, Rig]] = {}
+
+
+def _rig(group: Group, key: Hashable, make: Callable[[], Rig]) -> Rig:
+    if group in _RIGS and _RIGS[group][0] == key:
+        return _RIGS[group][1]
+    if group in _RIGS:
+        _RIGS.pop(group)[1].port.close()
+    _RIGS[group] = key, make()
+    group.world.closers.append(lambda: _forget(group))
+    return _RIGS[group][1]
+
+
+def _forget(group: Group) -> None:
+    _RIGS.pop(group, None)
+
+
+def _payload(group: Group, x: Tensors, out: Tensors | None) -> tuple[list[Tensor], list[Tensor]]:
+    inputs = uniform(require_group(group), "x", x)
+    return inputs, output(group, "out", out, inputs[0].shape, inputs[0].dtype)
+
+
+def _chosen(name: str, kernel: Kernel | None) -> Kernel:
+    if kernel is None:
+        return Kernel.builtin(name)
+    require_edit_of(kernel, [name])
+    return kernel
+
+
+def _entries(setup: Setup, in_flight: int) -> int:
+    return setup.entries or max(1 << (in_flight - 1).bit_length(), 256)
+
+
+def fresh_clocks(group: Group, blocks: int, rounds: int) -> list[Tensor]:
+    return [torch.zeros(blocks, 2 + rounds, dtype=torch.int64, device=d) for d in group.devices]
+
+
+def ping(
+    group: Group,
+    x: Tensors,
+    *,
+    verb: str,
+    setup: Setup,
+    rounds: int,
+    out: Tensors | None = None,
+    clocks: list[Tensor] | None = None,
+    kernel: Kernel | None = None,
+) -> list[Tensor]:
+    """Ranks 2k and 2k + 1 repeat `verb`. A rank's result is what it received, or else zeros."""
+    inputs, outputs = _payload(group, x, out)
+    require_choice("verb", verb, VERBS)
+    nbytes, rounds = inputs[0].nbytes, require_integer("rounds", rounds, 1, MAX_ROUNDS)
+    rig = _rig(
+        group,
+        (setup, nbytes, verb),
+        lambda: Rig(group, setup, nbytes, 1, entries=_entries(setup, 4)),
+    )
+    arguments = rig.source, rig.destination, inputs, outputs, nbytes, VERBS.index(verb), rounds
+    threads = min(group.budget().threads, 256)
+    rig.port.launch(_chosen("ping", kernel), *arguments, clocks, threads=threads)
+    return outputs
+
+
+def streaming_grid(group: Group, nbytes: int, transport: str) -> Grid:
+    """One put of `nbytes`. On `direct` the whole grid shares it; elsewhere it is one descriptor."""
+    budget = group.budget()
+    most = 2 * budget.multiprocessors if transport == "direct" else 1
+    blocks = max(min(most, nbytes // _LEAST_SHARE), 1)
+    piece = ceil_div(max(nbytes, 1), 512 * blocks) * 512
+    return Grid(blocks, budget.threads, True, piece, 1)
+
+
+def message_grid(group: Group, nbytes: int, producers: int, burst: int) -> Grid:
+    """Each of `producers` threads puts `burst` messages of `nbytes`."""
+    most = min(group.budget().threads, 128)
+    threads = next(count for count in range(most, 0, -1) if producers % count == 0)
+    return Grid(producers // threads, threads, False, nbytes, burst)
+
+
+def flood(
+    group: Group,
+    x: Tensors,
+    *,
+    grid: Grid,
+    setup: Setup,
+    rounds: int,
+    out: Tensors | None = None,
+    clocks: list[Tensor] | None = None,
+    kernel: Kernel | None = None,
+) -> list[Tensor]:
+    """Every rank puts `x` to the next, `rounds` times. A rank's result is the previous one's."""
+    inputs, outputs = _payload(group, x, out)
+    nbytes, rounds = inputs[0].nbytes, require_integer("rounds", rounds, 1, MAX_ROUNDS)
+    chosen = _chosen("flood", kernel)
+    producers = grid.blocks * (1 if grid.by_block else grid.threads)
+    if producers * grid.burst * grid.piece < nbytes:
+        raise InvalidArgument(f"{grid} does not cover {nbytes} bytes.")
+    rings = {"thread": producers, "cta": grid.blocks}.get(setup.sharing, 1)
+    if rings > MAX_RINGS:
+        raise ResourceExhausted(f"That is {rings} rings, and a port has {MAX_RINGS} at most.")
+
+    def make() -> Rig:
+        # A checked ring may fill; that is what the credits are for.
+        in_flight = producers // rings * (grid.burst + 1) if setup.skip_credit_check else 1
+        entries = _entries(setup, in_flight)
+        return Rig(group, setup, nbytes, rings, entries=entries, signals=2 * grid.blocks)
+
+    rig = _rig(group, (setup, nbytes, grid), make)
+    rig.port.require_resident(chosen, grid.blocks, grid.threads)
+    shape = nbytes, grid.piece, grid.burst, grid.by_block, rounds
+    rig.port.launch(
+        chosen,
+        *(rig.source, rig.destination, inputs, outputs, *shape, clocks),
+        blocks=grid.blocks,
+        threads=grid.threads,
+    )
+    return outputs
+
+
+class Bare:
+    """The floor under a transport's put, run by the even ranks: see kernels/floors/bare.cu."""
+
+    def __init__(self, group: Group, transport: str) -> None:
+        self._group, self._to_host = group, transport == "proxy"
+        self._threads: list[HostThread] = []
+
+    @cached_property
+    def _words(self) -> tuple[list[Any], object]:
+        """Each local rank's word, and what keeps that alive."""
+        group = self._group
+        leads = [rank % 2 == 0 and rank + 1 < group.size for rank in group.local_ranks]
+        if not self._to_host:
+            window = group.addressed_window("the floor", 16)
+            peers = [rank + group.stride for rank in group.world.ranks_here]
+            return [
+                window.bases[p] if on else 0 for p, on in zip(peers, leads, strict=True)
+            ], window
+        words = [pinned(group, 48) if on else None for on in leads]
+        for index, own in enumerate(words):
+            if own is not None:
+                self._threads.append(HostThread(group, "echo", [own], index=index))
+        return words, None
+
+    def __call__(self, rounds: int, clocks: list[Tensor]) -> None:
+        kernel, group = Kernel.builtin("bare"), self._group
+        plan = group.planned("bare", lambda: kernel.plan(group, kernel.variant(group, 1), 1))
+        plan.launch(self._words[0], self._to_host, rounds, clocks)
+
+    def close(self) -> None:
+        self._group.world.backend.synchronize()
+        for thread in self._threads:
+            thread.stop()
