@@ -1,7 +1,9 @@
 """The operations of a transformer layer, up to a parallel decoder. See docs/layers.md."""
 
 from workbench.layers.activations import activation
+from workbench.layers.blocks import AttentionWeights, MlaWeights, attention_layer, ffn
 from workbench.layers.cache_write import mla_rope_write, rope_write
+from workbench.layers.decoder import Decoder
 from workbench.layers.embeddings import embedding
 from workbench.layers.lora import Adapter, Linear, Lora, linear
 from workbench.layers.masked_softmax import attention_mask, softmax
@@ -16,18 +18,23 @@ from workbench.layers.sampling import beam_step, sample
 
 __all__ = [
     "Adapter",
+    "AttentionWeights",
     "Batch",
+    "Decoder",
     "KvCache",
     "Linear",
     "Lora",
+    "MlaWeights",
     "Quantized",
     "Rope",
     "activation",
     "all_gather_linear",
     "attention",
+    "attention_layer",
     "attention_mask",
     "beam_step",
     "embedding",
+    "ffn",
     "gemm",
     "grouped_gemm",
     "head_norm",

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from workbench.layers import options
 from workbench.layers.rotary import MAX_POSITIONS
-from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.tensors import ceil_div, require_integer
 
 
@@ -59,6 +59,10 @@ class KvCache:
         shape = options.whole_numbers("The cache's shape", (blocks, heads, page_size, head_dim))
         options.require_implemented("dtype", dtype, (*options.FLOATS, *options.EIGHT_BITS))
         parts: dict[str, Any] = {}
+        if shape[0] * shape[2] >= 2**31:
+            raise ResourceExhausted(
+                f"A cache has fewer than 2^31 slots, not {shape[0] * shape[2]}."
+            )
         for name in ("key", "value")[: 1 + bool(values)]:
             parts[f"{name}s"] = torch.zeros(shape, dtype=dtype, device=device)
             if dtype.itemsize == 1:
@@ -125,7 +129,7 @@ class Batch:
         before = options.whole_numbers("cached", cached, len(counts))
         self.page_size = require_integer("page_size", page_size, 1)
         own, shards = options.whole_numbers("shard", shard, 2)
-        self._shard = require_integer("shard", own, 0, shards - 1), shards
+        self.shard = require_integer("shard", own, 0, shards - 1), shards
         lengths = [sum(pair) for pair in zip(counts, before, strict=True)]
         if not any(counts):
             raise InvalidArgument("A batch needs at least one new token.")
@@ -190,7 +194,7 @@ class Batch:
 
     def _pages(self, length: int) -> int:
         """How many pages of a request of this length the shard has."""
-        return ceil_div(ceil_div(length, self.page_size) - self._shard[0], self._shard[1])
+        return ceil_div(ceil_div(length, self.page_size) - self.shard[0], self.shard[1])
 
     def _table(self, block_table: Any, lengths: list[int]) -> Tensor:
         rows = block_table.tolist() if hasattr(block_table, "tolist") else block_table
@@ -210,14 +214,14 @@ class Batch:
         return torch.tensor([row + [0] * (width - len(row)) for row in used])
 
     def _slots(self, table: Tensor, positions: Tensor) -> Tensor:
-        (own, shards), page = self._shard, positions // self.page_size
+        (own, shards), page = self.shard, positions // self.page_size
         blocks = table.gather(1, (page // shards).clamp(max=table.shape[1] - 1))
         return (blocks * self.page_size + positions % self.page_size).where(
             page % shards == own, -1
         )
 
     def _run(self, table: Tensor, ends: Tensor, count: int, length: int | None, device: Any) -> Run:
-        (own, shards), size = self._shard, self.page_size
+        (own, shards), size = self.shard, self.page_size
         is_square = length is None and shards == 1 and bool((ends == count).all())
         pages = max(self._pages(length or int(ends.max())), 1)
         keys = torch.arange(count if is_square else pages * size)

@@ -66,6 +66,8 @@ class Rope:
         given.setdefault("rope_type", given.pop("type", "default"))
         dim = int(dim * given.pop("partial_rotary_factor", 1.0))
         options.require_implemented("rope_type", given["rope_type"], KINDS)
+        if given["rope_type"] != "default" and "factor" not in given:
+            raise InvalidArgument(f"{given['rope_type']} RoPE needs a factor.")
         for name in given:
             options.require_implemented("A RoPE option", name, [f.name for f in fields(Rope)])
         return Rope(dim, interleaved=interleaved, **given)
@@ -101,11 +103,6 @@ class Rope:
         if self.mscale and self.mscale_all_dim:
             return self._yarn_gain(self.mscale) / self._yarn_gain(self.mscale_all_dim)
         return self._yarn_gain(1)
-
-    @property
-    def softmax_factor(self) -> float:
-        """What DeepSeek's YaRN multiplies all scores by."""
-        return self._yarn_gain(self.mscale_all_dim) ** 2
 
     @cached_property
     def _tables(self) -> dict[tuple[int, torch.device], Tensor]:
