@@ -9,51 +9,97 @@
 
 namespace wb::detail {
 
-// A ring is a GIN context. NCCL's signals add up all sources, so each source gets a range of them.
+// One GIN context, which is what a ring means here. NCCL inlines the code for every kind of card
+// into each of its calls, and that takes minutes to compile; so each call is made in one place.
+struct Context {
+  const ncclDevComm* comm;
+  int index;
+
+  static constexpr u32 FLAGS =
+      WB_SKIP_CREDIT_CHECK ? ncclGinOptFlagsMaySkipCreditCheck : ncclGinOptFlagsDefault;
+
+  WB_VERB ncclGin gin() const {
+    constexpr ncclGinResourceSharingMode BY_SHARING[] = {NCCL_GIN_RESOURCE_SHARING_THREAD,
+                                                         NCCL_GIN_RESOURCE_SHARING_CTA,
+                                                         NCCL_GIN_RESOURCE_SHARING_GPU};
+    return ncclGin(*comm, index, BY_SHARING[WB_SHARING]);
+  }
+  WB_VERB ncclTeam world() const { return ncclTeamWorld(*comm); }
+};
+
+struct Span {
+  ncclWindow_t window;
+  long offset;
+};
+
+template <class Segment, class Remote, class Local>
+WB_COLD void gin_put(Context at, int peer, Span to, Span from, long bytes, Remote remote,
+                     Local local) {
+  at.gin().put(at.world(), peer, to.window, to.offset, from.window, from.offset, bytes, remote,
+               local, ncclCoopThread{}, ncclGin_None{}, cuda::thread_scope_thread,
+               cuda::thread_scope_device, Context::FLAGS, Segment{});
+}
+
+template <class Segment>
+WB_COLD void gin_get(Context at, int peer, Span to, Span from, long bytes) {
+  at.gin().get(at.world(), peer, from.window, from.offset, to.window, to.offset, bytes,
+               ncclCoopThread{}, ncclGin_None{}, Context::FLAGS, Segment{});
+}
+
+template <class T>
+WB_COLD void gin_put_value(Context at, int peer, Span to, T value) {
+  at.gin().putValue(at.world(), peer, to.window, to.offset, value, ncclGin_None{}, ncclCoopThread{},
+                    ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_device,
+                    Context::FLAGS);
+}
+
+WB_COLD void gin_signal(Context at, int peer, ncclGin_StrongSignalInc raise) {
+  at.gin().signal(at.world(), peer, raise, ncclCoopThread{}, ncclGin_None{},
+                  cuda::thread_scope_thread, cuda::thread_scope_device, Context::FLAGS);
+}
+
+WB_COLD bool gin_flush(Context at, u64 cycles) {
+  return at.gin().flush(ncclCoopThread{}, cuda::memory_order_acquire, ncclGin_None{}, cycles) ==
+         ncclSuccess;
+}
+
 class Transport {
  public:
   WB_VERB Transport(const PortHandle* port, int ring)
       : port(port),
-        comm(*reinterpret_cast<const ncclDevComm*>(port->far)),
-        gin(comm, ring, mode_of(port->sharing)),
-        world(ncclTeamWorld(comm)),
+        at{reinterpret_cast<const ncclDevComm*>(port->far), ring},
+        rank(port->deadline.rank),
         rings(port->rings),
-        signals(port->signals),
-        flags(port->skip_credit_check ? ncclGinOptFlagsMaySkipCreditCheck
-                                      : ncclGinOptFlagsDefault) {}
+        signals(port->signals) {}
 
   template <class T>
   WB_VERB bool move(Place<T> to, Place<T> from, long bytes, int peer, Then then, Team team, Site) {
     team.sync();  // all of the team have written the source
     if (team.lane != 0) return true;
-    if (to.on_host != from.on_host) issue(to, from, bytes, peer, then, ncclGin_SegmentMixed{});
-    else if (to.on_host) issue(to, from, bytes, peer, then, ncclGin_SegmentHostNuma{});
-    else issue(to, from, bytes, peer, then, ncclGin_SegmentDevice{});
-    return pending = true;
+    // NCCL takes "mixed" for any transfer that touches host memory.
+    if (to.on_host | from.on_host) issue<ncclGin_SegmentMixed>(to, from, bytes, peer, then);
+    else issue<ncclGin_SegmentDevice>(to, from, bytes, peer, then);
+    pending_peer = peer;
+    return true;
   }
 
   template <class T>
   WB_VERB bool put_value(Place<T> to, T value, int signal, Site site) {
-    gin.putValue(world, to.rank, window(to), to.offset, value, ncclGin_None{}, ncclCoopThread{},
-                 ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_device, flags);
-    pending = true;
+    gin_put_value(at, pending_peer = to.rank, span(to), value);
     return signal == Then::NONE || this->signal(to.rank, signal, site);
   }
 
   WB_VERB bool signal(int peer, int signal, Site) {
-    gin.signal(world, peer, raising(signal), ncclCoopThread{}, ncclGin_None{},
-               cuda::thread_scope_thread, cuda::thread_scope_device, flags);
-    return pending = true;
+    gin_signal(at, pending_peer = peer, raising(signal));
+    return true;
   }
 
   WB_VERB bool flush(Team, Site site) {
-    if (!pending) return true;
-    pending = false;
-    const u64 cycles = 2 * port->deadline.timeout;  // no GPU runs much above 2 GHz
-    if (gin.flush(ncclCoopThread{}, cuda::memory_order_acquire, ncclGin_None{}, cycles) ==
-        ncclSuccess)
-      return true;
-    port->deadline.fail(Reason::timeout, last_peer, site);
+    const int peer = pending_peer;
+    pending_peer = -1;
+    // NCCL counts cycles, and no GPU makes many more than two in a nanosecond.
+    if (peer < 0 || gin_flush(at, 2 * port->deadline.timeout)) return true;
+    port->deadline.fail(Reason::timeout, peer, site);
     return false;
   }
 
@@ -63,57 +109,46 @@ class Transport {
   WB_VERB u64 read_signal(int peer, int signal) const {
     u64 total = 0;
     for (int ring = 0; ring < rings; ++ring)
-      total += ncclGin(comm, ring).readSignal(peer * signals + signal);
+      total += Context{at.comm, ring}.gin().readSignal(peer * signals + signal);
     return total;
   }
   WB_VERB u64 read_counter(int counter) const {
     u64 total = 0;
-    for (int ring = 0; ring < rings; ++ring) total += ncclGin(comm, ring).readCounter(counter);
+    for (int ring = 0; ring < rings; ++ring)
+      total += Context{at.comm, ring}.gin().readCounter(counter);
     return total;
   }
 
  private:
   const PortHandle* const port;
-  const ncclDevComm& comm;
-  const ncclGin gin;
-  const ncclTeam world;
-  const int rings, signals;
-  const u32 flags;
-  bool pending = false;
-  int last_peer = 0;
-
-  WB_VERB static ncclGinResourceSharingMode mode_of(PortHandle::Sharing sharing) {
-    if (sharing == PortHandle::Sharing::thread) return NCCL_GIN_RESOURCE_SHARING_THREAD;
-    return sharing == PortHandle::Sharing::cta ? NCCL_GIN_RESOURCE_SHARING_CTA
-                                               : NCCL_GIN_RESOURCE_SHARING_GPU;
-  }
+  const Context at;
+  const int rank, rings, signals;
+  int pending_peer = -1;  // of the last verb since a flush
 
   template <class T>
-  WB_VERB static ncclWindow_t window(Place<T> place) {
-    return reinterpret_cast<ncclWindow_t>(place.base);
+  WB_VERB static Span span(Place<T> place) {
+    return {reinterpret_cast<ncclWindow_t>(place.base), place.offset};
   }
 
+  // NCCL's signals add up all sources, so each source has a range of them.
   WB_VERB ncclGin_StrongSignalInc raising(int signal) const {
-    return {ncclGinSignal_t(world.rank * signals + signal)};
+    return {ncclGinSignal_t(rank * signals + signal)};
   }
 
-  template <class T, class Segment>
-  WB_VERB void issue(Place<T> to, Place<T> from, long bytes, int peer, Then then, Segment segment) {
+  template <class Segment, class T>
+  WB_VERB void issue(Place<T> to, Place<T> from, long bytes, int peer, Then then) {
     const auto put = [&](auto remote, auto local) {
-      gin.put(world, peer, window(to), to.offset, window(from), from.offset, bytes, remote, local,
-              ncclCoopThread{}, ncclGin_None{}, cuda::thread_scope_thread,
-              cuda::thread_scope_device, flags, segment);
+      gin_put<Segment>(at, peer, span(to), span(from), bytes, remote, local);
     };
-    const auto put_and_count = [&](auto remote) {
-      if (then.counter == Then::NONE) put(remote, ncclGin_None{});
-      else put(remote, ncclGin_WeakCounterInc{ncclGinCounter_t(then.counter)});
-    };
-    last_peer = peer;
-    if (peer != to.rank)
-      gin.get(world, peer, window(from), from.offset, window(to), to.offset, bytes,
-              ncclCoopThread{}, ncclGin_None{}, flags, segment);
-    else if (then.signal == Then::NONE) put_and_count(ncclGin_None{});
-    else put_and_count(raising(then.signal));
+    if (peer != to.rank) return gin_get<Segment>(at, peer, span(to), span(from), bytes);
+    if (then.counter != Then::NONE) {
+      put(ncclGin_None{}, ncclGin_WeakCounterInc{ncclGinCounter_t(then.counter)});
+      if (then.signal != Then::NONE) gin_signal(at, peer, raising(then.signal));
+    } else if (then.signal != Then::NONE) {
+      put(raising(then.signal), ncclGin_None{});
+    } else {
+      put(ncclGin_None{}, ncclGin_None{});
+    }
   }
 };
 

@@ -16,7 +16,7 @@ class Transport {
  public:
   WB_VERB Transport(const PortHandle* port, int ring)
       : port(port),
-        direct(port->transport == PortHandle::Transport::direct),
+        direct(port->uses(PortHandle::Transport::direct)),
         raised_here(port->state),
         signals(port->signals),
         ring(port, ring) {}

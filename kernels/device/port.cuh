@@ -113,7 +113,7 @@ class Port {
 
   WB_VERB bool wait_counter(int counter, u64 least, Team team = Team::thread(), Site site = {}) {
     const auto risen = [&]() WB_LAMBDA { return transport.read_counter(counter) >= least; };
-    const bool by_proxy = handle->transport == PortHandle::Transport::proxy;
+    const bool by_proxy = handle->uses(PortHandle::Transport::proxy);
     if (require(u32(counter) < u32(counters), own_rank, site))
       wait(risen, by_proxy ? detail::Reason::proxy : detail::Reason::timeout, own_rank, team, site);
     return working;

@@ -14,7 +14,19 @@ WB_VERB u64 take_in_block(u64* head) {
     wb_trap("uses another block's ring; give each block a ring, or share by \"gpu\"");
   return atomicAdd(head, 1);
 #else
-  return atomicAdd_block(head, 1ull);
+  u64 old;
+  asm volatile("atom.relaxed.cta.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(head) : "memory");
+  return old;
+#endif
+}
+
+WB_VERB u64 take_in_gpu(u64* head) {
+#ifdef WB_EMULATED
+  return atomicAdd(head, 1);
+#else
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(head) : "memory");
+  return old;
 #endif
 }
 
@@ -33,8 +45,8 @@ class Ring {
  public:
   WB_VERB Ring(const PortHandle* port, int ring)
       : shift(port->ring_shift),
-        sharing(port->sharing),
-        checks_credit(!port->skip_credit_check),
+        sharing(port->shared_by()),
+        checks_credit(port->checks_credit()),
         head(port->state + 2 * port->ranks * port->signals + port->counters + 16 * ring),
         words(reinterpret_cast<u64*>(port->far) + ring * ring_words(1ull << shift)) {}
 
@@ -68,7 +80,7 @@ class Ring {
 
   WB_VERB u64 take_place() const {
     if (sharing == PortHandle::Sharing::thread) return (*head)++;
-    return sharing == PortHandle::Sharing::cta ? take_in_block(head) : atomicAdd(head, 1ull);
+    return sharing == PortHandle::Sharing::cta ? take_in_block(head) : take_in_gpu(head);
   }
 
   // The acquire puts the host's copies before what this thread does next.

@@ -26,6 +26,16 @@ struct PortHandle {
   u64* state;
   u64 far;                // the proxy's pinned memory, or the ncclDevComm
   u64* raised[WB_WORLD];  // where each rank keeps our signals
+
+#ifdef WB_TRANSPORT
+  WB_VERB bool uses(Transport which) const { return which == Transport(WB_TRANSPORT); }
+  WB_VERB Sharing shared_by() const { return Sharing(WB_SHARING); }
+  WB_VERB bool checks_credit() const { return !WB_SKIP_CREDIT_CHECK; }
+#else
+  WB_VERB bool uses(Transport which) const { return which == transport; }
+  WB_VERB Sharing shared_by() const { return sharing; }
+  WB_VERB bool checks_credit() const { return !skip_credit_check; }
+#endif
 };
 
 // An address in one rank's part of a window.

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from workbench.onesided.clocks import MAX_ROUNDS
@@ -13,7 +11,6 @@ from workbench.onesided.port import Port
 from workbench.onesided.transport import MAX_RINGS, MEMORIES
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.group import Group, require_group
-from workbench.runtime.host import HostThread, pinned
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.tensors import (
     Tensors,
@@ -101,10 +98,6 @@ def _entries(setup: Setup, in_flight: int) -> int:
     return setup.entries or max(1 << (in_flight - 1).bit_length(), 256)
 
 
-def fresh_clocks(group: Group, blocks: int, rounds: int) -> list[Tensor]:
-    return [torch.zeros(blocks, 2 + rounds, dtype=torch.int64, device=d) for d in group.devices]
-
-
 def ping(
     group: Group,
     x: Tensors,
@@ -185,38 +178,3 @@ def flood(
         threads=grid.threads,
     )
     return outputs
-
-
-class Bare:
-    """The floor under a transport's put, run by the even ranks: see kernels/floors/bare.cu."""
-
-    def __init__(self, group: Group, transport: str) -> None:
-        self._group, self._to_host = group, transport == "proxy"
-        self._threads: list[HostThread] = []
-
-    @cached_property
-    def _words(self) -> tuple[list[Any], object]:
-        """Each local rank's word, and what keeps that alive."""
-        group = self._group
-        leads = [rank % 2 == 0 and rank + 1 < group.size for rank in group.local_ranks]
-        if not self._to_host:
-            window = group.addressed_window("the floor", 16)
-            peers = [rank + group.stride for rank in group.world.ranks_here]
-            return [
-                window.bases[p] if on else 0 for p, on in zip(peers, leads, strict=True)
-            ], window
-        words = [pinned(group, 48) if on else None for on in leads]
-        for index, own in enumerate(words):
-            if own is not None:
-                self._threads.append(HostThread(group, "echo", [own], index=index))
-        return words, None
-
-    def __call__(self, rounds: int, clocks: list[Tensor]) -> None:
-        kernel, group = Kernel.builtin("bare"), self._group
-        plan = group.planned("bare", lambda: kernel.plan(group, kernel.variant(group, 1), 1))
-        plan.launch(self._words[0], self._to_host, rounds, clocks)
-
-    def close(self) -> None:
-        self._group.world.backend.synchronize()
-        for thread in self._threads:
-            thread.stop()

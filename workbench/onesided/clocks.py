@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from workbench.runtime.group import Group
 
 MAX_ROUNDS = 1024
 
@@ -16,6 +19,10 @@ class Rounds:
     mean_us: float  # from the first block's start to the last one's end, for each round
     each_us: NDArray[np.float64]
     issue_us: NDArray[np.float64]  # the part of each that came before the wait
+
+
+def fresh_clocks(group: Group, blocks: int, rounds: int) -> list[Tensor]:
+    return [torch.zeros(blocks, 2 + rounds, dtype=torch.int64, device=d) for d in group.devices]
 
 
 def read_clocks(clocks: Tensor) -> Rounds | None:

@@ -77,7 +77,6 @@ def _typed_errors(doing: str) -> Iterator[None]:
 
 class Gin(Transport):
     def __init__(self, group: Group, switches: Switches) -> None:
-        self.defines = {nvcc.USES_NCCL: 1}
         self._group, self._switches, self._device = group, switches, group.devices[0]
         self._memory: list[Tensor] = []
         world = group.world

@@ -105,12 +105,12 @@ class Port:
                 if not isinstance(value, Window) or value.port is not self:
                     raise InvalidArgument(f"{parameter.name} must be a window of this port.")
                 values[place] = value.handles
-        defines = {**(options.pop("defines", None) or {}), **self._transport.defines}
+        defines = {**(options.pop("defines", None) or {}), **self.switches.defines}
         kernel(self.group, *values, defines=defines, **options)
 
     def require_resident(self, kernel: Kernel, blocks: int, threads: int) -> None:
         """Refuse a grid whose blocks could not all wait at once. A kernel with a Comm is anyway."""
-        variant = kernel.variant(self.group, threads, defines=self._transport.defines)
+        variant = kernel.variant(self.group, threads, defines=self.switches.defines)
         if blocks > (room := self.group.resident_blocks(variant)):
             raise ResourceExhausted(
                 f"{kernel.name}: blocks that wait for each other must all be resident, and each "

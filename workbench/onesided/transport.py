@@ -1,7 +1,7 @@
 """A port's switches, and what it needs from a transport."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,6 +46,17 @@ class Switches:
     def ring_shift(self) -> int:
         return int(self.entries).bit_length() - 1
 
+    @property
+    def defines(self) -> dict[str, int]:
+        """A GPU compiles the switches in. Those of the ring mean nothing to `direct`."""
+        ring = self.transport != "direct"
+        return {
+            "WB_TRANSPORT": TRANSPORTS.index(self.transport),
+            "WB_SHARING": SHARINGS.index(self.sharing) * ring,
+            "WB_SKIP_CREDIT_CHECK": int(self.skip_credit_check) * ring,
+            **({"WB_NCCL": 1} if self.transport == "nccl" else {}),
+        }
+
     def state_words(self, ranks: int) -> int:
         """The size of `PortHandle::state`."""
         return 2 * ranks * self.signals + self.counters + 16 * self.rings
@@ -63,7 +74,6 @@ class Transport(ABC):
 
     state: Parts
     far: Sequence[int]  # `PortHandle::far`
-    defines: Mapping[str, int] = {}  # what its kernels are compiled with
     proxies: Sequence[HostThread] = ()
 
     @abstractmethod

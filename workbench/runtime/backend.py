@@ -53,6 +53,16 @@ class Variant:
         return self.source.digest, self.defines, self.constants, shape
 
     @property
+    def declared(self) -> dict[str, Define]:
+        """The defines that become constants and type names."""
+        return {name: value for name, value in self.defines if not name.startswith("WB_")}
+
+    @property
+    def switches(self) -> dict[str, Define]:
+        """Defines that specialise the verbs on a GPU. The emulator reads them at run time."""
+        return {name: value for name, value in self.defines if name.startswith("WB_")}
+
+    @property
     def argument_words(self) -> int:
         return max(len(self.source.parameters) + self.list_words, 1)
 

@@ -29,7 +29,7 @@ _LOADED: dict[tuple[object, ...], tuple[Path, int]] = {}
 
 def _load(variant: Variant, timeline: bool) -> tuple[Path, int]:
     source = variant.source
-    key = source.digest, source.file, source.first_line, variant.defines, timeline
+    key = source.digest, source.file, source.first_line, *variant.declared.items(), timeline
     if key not in _LOADED:
         native.emulator()
         path = build_kernel(variant, timeline)

@@ -119,7 +119,7 @@ def build_kernel(variant: Variant, timeline: bool) -> Path:
     macros["WB_ARGUMENTS"] = 1024  # a launch brings only the words that it uses
     if timeline:
         macros["WB_TIMELINE"] = 1
-    translation = source.translate(macros, dict(variant.defines), {}, adapt)
+    translation = source.translate(macros, variant.declared, {}, adapt)
     files = {"main.cpp": translation.text, **translation.headers}
     return _build(source.name, files, _watching_flags(), source.compile_error)
 

@@ -71,12 +71,11 @@ def build_cubin(
     }
     if timeline:
         macros["WB_TIMELINE"] = 1
-    source, with_nccl = variant.source, nvcc.USES_NCCL in dict(variant.defines)
-    if with_nccl:
-        macros["WB_NCCL"] = 1
-    translation = source.translate(macros, dict(variant.defines), dict(variant.constants))
+    macros |= {name: value for name, value in variant.switches.items() if isinstance(value, int)}
+    source = variant.source
+    translation = source.translate(macros, variant.declared, dict(variant.constants))
     headers = {name: text for name, text in translation.headers.items() if "emulator/" not in name}
-    if with_nccl:
+    if "WB_NCCL" in macros:
         # nvcc expands no macro in `#pragma unroll`, so there this is a constant.
         text = f"constexpr int WB_RANKS = {variant.ranks};\n{translation.text}"
         return nvcc.build_cubin(source, text, headers, architecture)

@@ -14,7 +14,6 @@ from workbench.runtime.errors import CompileError
 from workbench.runtime.files import cached
 from workbench.runtime.source import Source
 
-USES_NCCL = "WB_USES_NCCL"  # the define that sends a kernel here
 _SECONDS = 300
 
 
