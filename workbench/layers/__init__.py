@@ -5,6 +5,7 @@ from workbench.layers.blocks import AttentionWeights, MlaWeights, attention_laye
 from workbench.layers.cache_write import mla_rope_write, rope_write
 from workbench.layers.decoder import Decoder
 from workbench.layers.embeddings import embedding
+from workbench.layers.hand_over import HandOver
 from workbench.layers.lora import Adapter, Linear, Lora, linear
 from workbench.layers.masked_softmax import attention_mask, softmax
 from workbench.layers.norms import head_norm, norm
@@ -21,6 +22,7 @@ __all__ = [
     "AttentionWeights",
     "Batch",
     "Decoder",
+    "HandOver",
     "KvCache",
     "Linear",
     "Lora",
