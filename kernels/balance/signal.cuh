@@ -1,14 +1,32 @@
-// The word in pinned memory that says who may touch a layer (workbench/balance/signal.py). Only
-// its owner writes it, since a GPU has no atomics on that memory.
-//
-// The host may stop updates at any time, and a GPU that hands the layer back just then would undo
-// that. So the host also sets the next word, which nobody else writes.
+// A layer's line of pinned memory on one rank (workbench/balance/signal.py). A GPU has no atomics
+// on that memory, so each word has one writer at a time.
 #pragma once
+#include "device/platform.cuh"
 
 namespace layer_signal {
 
-constexpr unsigned long long HOST_OWNS = 1, SKIPS_STATISTICS = 2, STOPPED = 1ull << 63;
+using wb::u64;
+
+constexpr u64 HOST_OWNS = 1, SKIPS_STATISTICS = 2, STOPPED = 1ull << 63;
 constexpr int ITERATION_SHIFT = 2;
-constexpr int STOP_WORD = 1;
+
+// From pinned memory to an offset in the rank's weights.
+struct Copy {
+  u64 offset;
+  const char* from;
+  u64 bytes;
+};
+
+struct Line {
+  u64 word;  // who may touch the layer; only that side writes it
+  u64 stop;  // STOPPED again, since a hand-back that crosses a stop takes it out of `word`
+
+  // The live balancer's job: the copies that change the placement.
+  u64 asked, helped;  // its number while the layer is kept for it; the last that the GPU made
+  u64 patience;       // how many polls the GPU leaves it to the host
+  char* weights;
+  const Copy* copies;
+  u64 count;
+};
 
 }  // namespace layer_signal

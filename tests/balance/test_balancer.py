@@ -105,6 +105,22 @@ def test_a_dead_native_thread_is_an_error_and_can_be_mended(backend):
         run_steps(world, balancer, [1], 2)
 
 
+def test_the_waiting_kernel_makes_the_copies_that_the_driver_holds_up(backend):
+    with wb.World(4, backend=backend) as world:
+        balancer = Balancer(world, SLOTS_PER_RANK, interval=2)
+        layer = balancer.add_layer(marked_weights(4100))
+        mover = balancer.threads[1]
+        mover.stop()
+        run_steps(world, balancer, [0], 2)
+        for _ in range(6):
+            assert wrong_in_step(world, layer, traffic(world, 0)) == 0
+        moves = layer.moves
+        assert moves > 0 and layer.has_job()  # no other until the mover has caught up
+        mover.start()
+        run_steps(world, balancer, [1], 4)
+        assert layer.moves > moves
+
+
 def test_a_dead_planner_is_reported(monkeypatch):
     monkeypatch.setattr(Policy, "revise", lambda *_: 1 / 0)
     with wb.World(4, backend="cpu") as world:

@@ -68,4 +68,9 @@ def test_neither_side_waits_for_ever(backend):
 
 
 def test_the_signal_compiles_for_gpus(compile_for_gpus):
-    assert compile_for_gpus(lambda world: Signal(world).wait_gpu_stage()) == {"signal_stage"}
+    def launch_all(world):
+        signal = Signal(world)
+        signal.wait_gpu_stage()
+        signal.set_cpu_stage()
+
+    assert compile_for_gpus(launch_all) == {"wait_for_layer", "hand_back_layer"}

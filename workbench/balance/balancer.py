@@ -100,18 +100,16 @@ class Balancer:
             if ours != agreed:
                 layer.load_now(decoded(self.group, *agreed), layer.placement)
             layer.signal.reset()
-        touched = [tensor for layer in self.layers for tensor in layer.touched()]
+        weights = [memory for layer in self.layers for memory in layer.memory]
         for number, served in enumerate(ranks_by_device(self.group)):
             boxes = [layer.mailboxes[number].words for layer in self.layers]
-            self.threads.append(
-                host.HostThread(
-                    self.group,
-                    "weight_mover",
-                    [len(boxes), *boxes],
-                    index=served[0],
-                    tensors=touched,
+            for is_mover in (False, True):
+                arguments = is_mover, len(boxes), *boxes
+                self.threads.append(
+                    host.HostThread(
+                        self.group, "weight_mover", arguments, index=served[0], tensors=weights
+                    )
                 )
-            )
         self._replanner = Replanner(
             self.group, self.layers, self._policy, self._load_aware, self.interval
         )

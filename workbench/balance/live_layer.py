@@ -1,5 +1,6 @@
 """One layer under the live balancer: its slots' weights, its routing table and its signal."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,16 +11,18 @@ from workbench.balance.loads import Floats
 from workbench.balance.mailbox import Copy, Mailbox
 from workbench.balance.placement import Placement
 from workbench.balance.routing import Router, routing_tables
-from workbench.balance.signal import HOST_OWNS, Signal
+from workbench.balance.signal import HOST_OWNS, Cargo, Signal
 from workbench.balance.statistics import Statistics
 from workbench.runtime import host, tensors
-from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.group import Group
-from workbench.runtime.tensors import Tensors
+from workbench.runtime.tensors import Tensors, ceil_div
+
+_ALIGNMENT = 256
 
 
 def ranks_by_device(group: Group) -> list[list[int]]:
-    """The local ranks' indexes, for each native thread."""
+    """The local ranks' indexes, for each device."""
     devices = group.devices
     return [[i for i, own in enumerate(devices) if own == each] for each in dict.fromkeys(devices)]
 
@@ -48,14 +51,12 @@ class BalancedLayer:
         for stored, given in zip(self._stored, weights, strict=True):
             stored.copy_(given.detach())
         self._next_table = host.pinned(group, table.shape, table.dtype, "next table")
-        self._tables = [torch.empty_like(table, device=device) for device in devices]
-        self.weights = [
-            tuple(
-                torch.empty(placement.slots_per_rank, *w.shape[1:], dtype=w.dtype, device=device)
-                for w in weights
-            )
-            for device in devices
-        ]
+        parts: list[tuple[Sequence[int], torch.dtype]] = [(table.shape, table.dtype)]
+        parts += [((placement.slots_per_rank, *w.shape[1:]), w.dtype) for w in weights]
+        allocations = [_allocate(parts, device) for device in devices]
+        self.memory = [memory for memory, _ in allocations]
+        self._tables = [views[0] for _, views in allocations]
+        self.weights = [tuple(views[1:]) for _, views in allocations]
         self.signal = Signal(group)
         # With this decay the load is, softly, that of the last window.
         self.statistics = Statistics(group, placement.experts, decay=1 - 1 / interval)
@@ -63,13 +64,16 @@ class BalancedLayer:
         self._router = Router(
             group, self._tables, placement.experts, placement.slots, self.statistics
         )
+        self.signal.cargo = Cargo(
+            self.memory, self.statistics.load, list(self._loads), placement.experts, interval
+        )
         self._served = ranks_by_device(group)
         self.mailboxes = [
             Mailbox(
                 group,
                 [self.signal.memory[index] for index in served],
-                [(self._loads[index], self.statistics.load[index]) for index in served],
-                len(served) * (placement.slots_per_rank * len(weights) + 1),
+                [self.memory[index] for index in served],
+                placement.slots_per_rank * len(weights) + 1,
                 interval,
             )
             for served in self._served
@@ -83,7 +87,7 @@ class BalancedLayer:
         if self._in_step:
             raise InvalidArgument("The layer's last step was not ended with release().")
         outputs = self._router.outputs(ids, out)
-        self._router.plan(ids[0].dtype, 0)  # no kernel may be loaded while one waits for the host
+        self._router.plan(ids[0].dtype, 0)  # if that fails, no step has begun
         enabled = self.signal.wait_gpu_stage()
         self._in_step = True
         slots = self._router.launch(ids, outputs, True, True, True, enabled)
@@ -98,9 +102,6 @@ class BalancedLayer:
 
     # The rest is for the balancer's threads.
 
-    def touched(self) -> list[Tensor]:
-        return [*self._tables, *self.statistics.load, *(w for own in self.weights for w in own)]
-
     def window(self) -> int:
         return min(box["windows"] for box in self.mailboxes)
 
@@ -112,7 +113,7 @@ class BalancedLayer:
         return not any(word & HOST_OWNS for word in self.signal.words)
 
     def has_job(self) -> bool:
-        return any(box["posted"] != box["done"] for box in self.mailboxes)
+        return any(box.has_job() for box in self.mailboxes)
 
     def post(self, placement: Placement, due: int) -> None:
         """Have the native threads change to `placement` before iteration `due`."""
@@ -120,7 +121,7 @@ class BalancedLayer:
         self.moves += int(placement.moves_from(self.placement))
         self._replaced, self.placement = self.placement, placement
         for box, served in zip(self.mailboxes, self._served, strict=True):
-            box.post(self._copies(served, placement, self._replaced), due)
+            box.post([self._copies(index, placement, self._replaced) for index in served], due)
 
     def finish_job(self) -> None:
         """Make the copies that the stopped threads had not come to, and start from iteration 0."""
@@ -133,18 +134,32 @@ class BalancedLayer:
     def load_now(self, placement: Placement, loaded: Placement | None) -> None:
         """Change to `placement` from this thread. No step or native thread may be running."""
         self._next_table.copy_(routing_tables(placement)[0])
-        for to, source in self._copies(range(len(self.weights)), placement, loaded):
-            to.copy_(source)
+        for index in range(len(self.weights)):
+            for to, source in self._copies(index, placement, loaded):
+                to.copy_(source)
         self.placement = placement
 
-    def _copies(self, served: Sequence[int], new: Placement, old: Placement | None) -> list[Copy]:
-        copies, experts = [], new.slot_to_expert[0].tolist()
-        before = [None] * new.slots if old is None else old.slot_to_expert[0].tolist()
-        for index in served:
-            first = self._group.local_ranks[index] * new.slots_per_rank
-            for slot in range(first, first + new.slots_per_rank):
-                if experts[slot] != before[slot]:
-                    pairs = zip(self.weights[index], self._stored, strict=True)
-                    copies += [(own[slot - first], every[experts[slot]]) for own, every in pairs]
-            copies.append((self._tables[index], self._next_table))
+    def _copies(self, index: int, new: Placement, old: Placement | None) -> list[Copy]:
+        """What takes a local rank from `old` to `new`."""
+        rank, copies = self._group.local_ranks[index], [(self._tables[index], self._next_table)]
+        experts = new.slot_to_expert.view(new.ranks, -1)[rank].tolist()
+        before = old.slot_to_expert.view(new.ranks, -1)[rank].tolist() if old else None
+        for slot, expert in enumerate(experts):
+            if before is None or expert != before[slot]:
+                pairs = zip(self.weights[index], self._stored, strict=True)
+                copies += [(own[slot], every[expert]) for own, every in pairs]
         return copies
+
+
+def _allocate(
+    parts: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device
+) -> tuple[Tensor, list[Tensor]]:
+    """One run of bytes, and a tensor in it for each shape and dtype."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in parts]
+    padded = [ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    try:
+        memory = torch.empty(sum(padded), dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise ResourceExhausted(f"No memory for {sum(padded)} bytes of slots: {error}") from error
+    pieces = zip(memory.split(padded), sizes, parts, strict=True)
+    return memory, [piece[:size].view(dtype).view(*shape) for piece, size, (shape, dtype) in pieces]

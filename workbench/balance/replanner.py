@@ -1,7 +1,7 @@
 """The live balancer's Python thread. It makes no CUDA call, and no step waits for its planning.
 
-All ranks must change placement at the same iteration. Where one native thread serves them all, it
-just takes its next chance. Otherwise each names a limit a little way ahead, which it will not pass
+All ranks must change placement at the same iteration. Where one keeper serves them all, it just
+takes its next chance. Otherwise each names a limit a little way ahead, which it will not pass
 without the job, and the job is due at the furthest limit.
 """
 
@@ -90,8 +90,11 @@ class Replanner:
             del history[: -self._policy.windows]
         changes = self._plan(list(ready))
         windows = {number: max(window for window, _ in news) for number, news in ready.items()}
+        turn = 0  # layers move their weights in different steps, so that a step can hide the copies
         for number, due in self._agree(list(changes), max(windows.values(), default=0)).items():
-            self._layers[number].post(changes[number], due)
+            moves = bool(changes[number].moves_from(self._layers[number].placement))
+            self._layers[number].post(changes[number], due + turn * moves)
+            turn += moves
         for number, window in windows.items():
             self._seen[number] = window
         return True
@@ -112,10 +115,10 @@ class Replanner:
         return {number: decoded(self._group, *placement) for number, placement in planned}
 
     def _agree(self, numbers: list[int], window: int) -> dict[int, int]:
-        """The iteration at which each of these layers changes."""
+        """The first iteration at which each of these layers changes."""
         boxes = [self._layers[number].mailboxes for number in numbers]
         if not boxes or len(boxes[0]) * self._processes.size == 1:
-            return dict.fromkeys(numbers, 0)
+            return {number: own[0]["iteration"] for number, own in zip(numbers, boxes, strict=True)}
         (then, earlier), self._last_round = self._last_round, (time.monotonic(), window)
         steps_a_second = (window - earlier) * self._interval / (time.monotonic() - then)
         notice = max(int(min(steps_a_second * _NOTICE_SECONDS, self._interval)), 1)

@@ -1,5 +1,7 @@
 """Who may touch a layer's weights and placement, GPU or host (kernels/balance/signal.cuh)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,22 @@ from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
 from workbench.runtime.tensors import require_integer
 
-KERNEL = "signal_stage"
 HOST_OWNS, SKIPS_STATISTICS, STOPPED = 1, 2, 1 << 63
-_ITERATION_SHIFT, _STOP_WORD = 2, 1
-_CACHE_LINE_WORDS = 8
+# The words of `struct Line`.
+_FIELDS = ("word", "stop", "asked", "helped", "patience", "weights", "copies", "count")
+LINE = {name: place for place, name in enumerate(_FIELDS)}
+_ITERATION_SHIFT, _STOP_WORD = 2, LINE["stop"]
+_WAIT, _HAND_BACK, _MAX_THREADS = "wait_for_layer", "hand_back_layer", 256
+
+
+class Cargo(NamedTuple):
+    """What the live balancer's two kernels move besides the signal, for each local rank."""
+
+    weights: list[Tensor] | None = None
+    load: list[Tensor] | None = None
+    load_on_host: list[Tensor] | None = None
+    experts: int = 0
+    interval: int = 1
 
 
 class Signal:
@@ -25,12 +39,13 @@ class Signal:
 
     def __init__(self, group: Group) -> None:
         self.group, devices = require_group(group), group.devices
-        self.memory = list(host.pinned(group, (len(devices), _CACHE_LINE_WORDS), name="signal"))
+        self.memory = list(host.pinned(group, (len(devices), len(LINE)), name="signal"))
         self.enabled = [torch.zeros(1, dtype=torch.int32, device=device) for device in devices]
         self._held = [torch.zeros(1, dtype=torch.int64, device=device) for device in devices]
-        self._is_held = False
+        self._is_held, self.cargo = False, Cargo()
         self.reset()
-        self._plan()  # loading a kernel can wait for the device, so it must not come later
+        for name in (_WAIT, _HAND_BACK):  # loading one waits for the device, so not in a step
+            self._plan(name)
 
     @property
     def words(self) -> list[int]:
@@ -55,7 +70,7 @@ class Signal:
         """
         self._is_held = not on_host
         if not on_host:
-            self._plan().launch(self.memory, self._held, self.enabled, False)
+            self._plan(_WAIT).launch(self.memory, self._held, self.enabled, self.cargo.weights)
             return self.enabled
         self._wait(0, "the layer to be given to the GPU")
         off = SKIPS_STATISTICS | STOPPED
@@ -65,7 +80,7 @@ class Signal:
         """Launch a kernel that hands the layer back, or with `on_host` do so from this thread."""
         held, self._is_held = self._held if self._is_held else None, False
         if not on_host:
-            self._plan().launch(self.memory, held, None, True)
+            self._plan(_HAND_BACK).launch(self.memory, held, *self.cargo[1:])
             return
         for own, word in zip(self.memory, self.words, strict=True):
             if not word & STOPPED:
@@ -96,8 +111,11 @@ class Signal:
 
             host.wait_until(self.group, ready, f"{what} on rank {rank}")
 
-    def _plan(self) -> Plan:
-        group, kernel = require_group(self.group), Kernel.builtin(KERNEL)
-        return group.planned(
-            kernel, lambda: kernel.plan(group, kernel.variant(group, 1), 1, operation="balancer")
-        )
+    def _plan(self, name: str) -> Plan:
+        group, kernel = require_group(self.group), Kernel.builtin(name)
+
+        def plan() -> Plan:
+            variant = kernel.variant(group, min(group.budget().threads, _MAX_THREADS))
+            return kernel.plan(group, variant, 1, operation="balancer")
+
+        return group.planned(kernel, plan)
