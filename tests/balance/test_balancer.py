@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.balance import Balancer, Placement, draw_ids, replay, synthetic_loads
+from workbench.balance import Balancer, Placement, replay, synthetic_loads
 from workbench.balance.policy import Policy
+from workbench.moe import draw_routing
 
 EXPERTS, SLOTS_PER_RANK = 16, 5
 LOADS = synthetic_loads(5, 1, EXPERTS, seed=1) ** 2
@@ -22,14 +23,16 @@ def marked_weights(width=6):
 def traffic(world, workload, tokens=24):
     pairs = zip(world.local_ranks, world.devices, strict=True)
     loads = LOADS[workload % len(LOADS)].roll(3 * workload, 1)
-    return [draw_ids(loads, tokens, 2, seed=rank).to(device) for rank, device in pairs]
+    return [
+        draw_routing(tokens, EXPERTS, 2, loads, seed=rank)[0].to(device) for rank, device in pairs
+    ]
 
 
 def wrong_in_step(world, layer, ids):
     """How many weights, of the slots that the ids went to, are not their experts'."""
-    slots = layer.route(ids)
-    first, second = (wb.all_gather(world, list(each)) for each in zip(*layer.weights, strict=True))
-    layer.release()
+    with layer.step():
+        slots = layer.route(ids)
+        first, second = (wb.all_gather(world, list(w)) for w in zip(*layer.weights, strict=True))
     return sum(
         (a[slot.long()] != own[..., None]).sum() + (b.flatten()[slot.long()] != -own).sum()
         for a, b, slot, own in zip(first, second, slots, ids, strict=True)
@@ -131,17 +134,19 @@ def test_a_dead_planner_is_reported(monkeypatch):
 
 
 @pytest.mark.parametrize("careless", [False, True])
-def test_the_check_finds_no_race_with_the_native_thread_unless_weights_are_read_late(careless):
+def test_the_check_finds_a_race_only_if_weights_are_read_outside_a_step(careless, monkeypatch):
+    # A mover that the kernel has overtaken races by design, with the same bytes.
+    monkeypatch.setattr("workbench.balance.mailbox._LEAST_PATIENCE", 2**62)
+
     def steps(world):
         layer = Balancer(world, 9, interval=1).add_layer(marked_weights())
         layer.post(Placement(layer.placement.slot_to_expert.flip(1), 2), due=2)
         for _ in range(4):
-            layer.route(traffic(world, 0, 3))
+            with layer.step():
+                layer.route(traffic(world, 0, 3))
+                wb.all_gather(world, [own[0] for own in layer.weights])
             if careless:
-                layer.release()
-            wb.all_gather(world, [own[0] for own in layer.weights])
-            if not careless:
-                layer.release()
+                wb.all_gather(world, [own[0] for own in layer.weights])
         return []
 
     verdict = wb.check(steps, ranks=2, schedules=3, progress=False)
@@ -213,12 +218,15 @@ def test_bad_arguments_get_their_cause():
                 marked_weights()
             ),
             "interval must be": lambda: Balancer(world, 4, interval=0),
-            "which route\\(\\) begins": layer.release,
-            "not ended": lambda: [layer.route(traffic(world, 0)) for _ in range(2)],
+            "inside `with layer.step": lambda: layer.route(traffic(world, 0)),
         }
         for cause, call in calls.items():
             with pytest.raises(wb.InvalidArgument, match=cause):
                 call()
+        with pytest.raises(wb.InvalidArgument, match="in a step already"):
+            with layer.step(), layer.step():
+                pass
+        assert wrong_in_step(world, layer, traffic(world, 0)) == 0
 
 
 if __name__ == "__main__":

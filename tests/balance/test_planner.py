@@ -164,13 +164,6 @@ def test_groups_on_nodes_spare_the_network():
     assert wb.balance.node_traffic(plan(loads, 8, 9), loads, **options).min() > 1.5
 
 
-def test_drawn_tokens_follow_the_loads():
-    ids = wb.balance.draw_ids([30, 4, 3, 2, 1, 0], 4000, 2)
-    assert (ids[:, 0] != ids[:, 1]).all()
-    often = ids.flatten().bincount(minlength=6) / 4000
-    torch.testing.assert_close(often, torch.tensor([1, 0.4, 0.3, 0.2, 0.1, 0]), atol=0.03, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -9,14 +9,13 @@ from workbench.balance.policy import replay
 from workbench.balance.routing import route
 from workbench.balance.signal import Signal
 from workbench.balance.statistics import Statistics
-from workbench.balance.traffic import draw_ids, node_traffic, synthetic_loads
+from workbench.balance.traffic import node_traffic, synthetic_loads
 
 __all__ = [
     "Balancer",
     "Placement",
     "Signal",
     "Statistics",
-    "draw_ids",
     "node_traffic",
     "plan",
     "read_loads",

@@ -1,7 +1,8 @@
 """One layer under the live balancer: its slots' weights, its routing table and its signal."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -28,10 +29,10 @@ def ranks_by_device(group: Group) -> list[list[int]]:
 
 
 class BalancedLayer:
-    """From `Balancer.add_layer`. A step is `route`, the experts' work on `weights`, and `release`.
+    """From `Balancer.add_layer`. Inside `step()`, call `route` and run the experts on `weights`.
 
     `weights` has a tuple of [slots_per_rank, ...] tensors for each local rank. They may be read
-    only between those two calls. `placement` is the latest, which may still be waiting for the end
+    only inside a step. `placement` is the latest, which may still be waiting for the end
     of a step, and `moves` counts the slots that have been given another expert.
     """
 
@@ -80,25 +81,37 @@ class BalancedLayer:
         ]
         self.load_now(placement, None)
 
-    def route(self, expert_ids: Tensors, *, out: Tensors | None = None) -> Tensors:
-        """Wait for the layer, count this rank's ids, and give their slots."""
-        ids = checked_ids(self._group, expert_ids)
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Launches a wait for the layer, and at the end a kernel that hands it back.
+
+        If the block raises, the GPU keeps the layer, and the next step goes on with it.
+        """
         self._check()
         if self._in_step:
-            raise InvalidArgument("The layer's last step was not ended with release().")
-        outputs = self._router.outputs(ids, out)
-        self._router.plan(ids[0].dtype, 0)  # if that fails, no step has begun
-        enabled = self.signal.wait_gpu_stage()
+            raise InvalidArgument("This layer is in a step already.")
+        self.signal.wait_gpu_stage()
         self._in_step = True
-        slots = self._router.launch(ids, outputs, True, True, True, enabled)
-        return tensors.like_input(slots, expert_ids)
-
-    def release(self) -> None:
-        """Hand the layer back, once the launches so far are done with its weights."""
-        if not self._in_step:
-            raise InvalidArgument("release() ends a step, which route() begins.")
-        self._in_step = False
+        try:
+            yield
+        finally:
+            self._in_step = False
         self.signal.set_cpu_stage()
+
+    def route(
+        self,
+        expert_ids: Tensors,
+        *,
+        out: Tensors | None = None,
+        first: bool = True,
+        last: bool = True,
+    ) -> Tensors:
+        """Count this rank's ids, and give their slots. `first` and `last` are for chunks."""
+        ids = checked_ids(self._group, expert_ids)
+        if not self._in_step:
+            raise InvalidArgument("Call route() inside `with layer.step():`.")
+        slots = self._router.launch(ids, out, True, first, last, self.signal.enabled)
+        return tensors.like_input(slots, expert_ids)
 
     # The rest is for the balancer's threads.
 
@@ -127,7 +140,6 @@ class BalancedLayer:
         """Make the copies that the stopped threads had not come to, and start from iteration 0."""
         if self.has_job():
             self.load_now(self.placement, self._replaced)
-        self._in_step = False
         for box in self.mailboxes:
             box.clear()
 

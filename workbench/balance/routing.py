@@ -117,9 +117,9 @@ class Router:
         enabled: Tensors | None,
     ) -> list[Tensor]:
         group, statistics, shape = self._group, self._statistics, self._shape
-        outputs = self.outputs(ids, out)
+        outputs = self._outputs(ids, out)
         totals = [each.numel() for each in ids]
-        plan = self.plan(ids[0].dtype, max(totals))
+        plan = self._plan(ids[0].dtype, max(totals))
         threads = plan.variant.threads
         plan.launch(
             *(ids, self._tables, outputs, checked_flag(group, enabled)),
@@ -136,7 +136,7 @@ class Router:
         )
         return outputs
 
-    def outputs(self, ids: list[Tensor], out: Tensors | None) -> list[Tensor]:
+    def _outputs(self, ids: list[Tensor], out: Tensors | None) -> list[Tensor]:
         if out is None:
             return [torch.empty_like(each) for each in ids]
         outputs = tensors.per_rank(self._group, "out", out)
@@ -146,7 +146,7 @@ class Router:
         tensors.require_apart({"out": outputs}, {"expert_ids": ids})
         return outputs
 
-    def plan(self, dtype: torch.dtype, total: int) -> Plan:
+    def _plan(self, dtype: torch.dtype, total: int) -> Plan:
         group, kernel, shape = self._group, self._kernel, self._shape
         budget = group.budget()
         tiles = max(ceil_div(total, budget.threads), 1)

@@ -1,4 +1,4 @@
-"""Tokens drawn from loads, and made-up loads for whoever has none."""
+"""The traffic between nodes, and made-up loads for whoever has none."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.balance.loads import MAX_EXPERTS, Floats, Integers, as_workloads, fractions
+from workbench.balance.loads import MAX_EXPERTS, Floats, Integers, fractions
 from workbench.balance.placement import Placement, require_placement
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import require_integer
@@ -27,16 +27,6 @@ def synthetic_loads(workloads: int, layers: int, experts: int, *, seed: int = 0)
     mixed = np.tensordot(random.dirichlet([0.5] * _TOPICS, workloads), topics, 1)
     counts = fractions(mixed * random.lognormal(0, 0.03, mixed.shape)) * experts * 1e5
     return torch.from_numpy(counts.round())
-
-
-def draw_ids(loads: Any, tokens: int, top_k: int, *, seed: int = 0) -> Tensor:
-    """int32 [tokens, top_k]: different experts in each row, as often as one layer's `loads` say."""
-    counts = as_workloads(loads)
-    if counts.shape[:2] != (1, 1):
-        raise InvalidArgument(f"loads must be one layer's, not {list(counts.shape)}.")
-    top_k = require_integer("top_k", top_k, 1, counts.shape[2])
-    odds = np.broadcast_to(counts[0], (require_integer("tokens", tokens, 0), counts.shape[2]))
-    return torch.from_numpy(_draw(odds, top_k, np.random.default_rng(seed)).astype(np.int32))
 
 
 def _draw(odds: Floats, count: int, random: np.random.Generator) -> Integers:

@@ -1,5 +1,8 @@
 """The feed-forward networks of one rank's experts, on torch's GEMMs."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -47,6 +50,12 @@ class Experts:
             for name in ("gate_up", "down", "gate_up_bias", "down_bias")
             if (whole := getattr(weights, name)) is not None
         }
+
+    def in_slots(self, slots: Sequence[Tensor]) -> Experts:
+        """The same networks on other memory: a tensor for each of `tensors`, in their order."""
+        other = copy.copy(self)
+        other.tensors = dict(zip(self.tensors, slots, strict=True))
+        return other
 
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
         """Rows `offsets[e]` to `offsets[e + 1]` go through expert e. The others hold anything."""

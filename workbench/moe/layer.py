@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench.balance.balancer import Balancer
+from workbench.balance.live_layer import BalancedLayer
 from workbench.collectives.movement import all_gather
 from workbench.models import ModelShape
 from workbench.moe import reference
@@ -30,6 +33,9 @@ class Layer:
     `model` is a `ModelShape`, a built-in name or a config. Without `weights` they are random.
     Each rank has its own tokens, up to `max_tokens`. With `tp`, a group of the same world, the
     ranks of such a group have the same tokens: each dispatches its share, and they gather.
+
+    With a `balancer` the experts live in its slots and move as it decides; `balanced` is the
+    layer's part of it. The results are the same, within rounding.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class Layer:
         fp8: bool = False,
         in_flight: int = 2,
         tp: Group | None = None,
+        balancer: Balancer | None = None,
     ) -> None:
         self.group, self.shape = require_group(group), ModelShape.of(model).require_experts()
         if tp is not None and require_group(tp).world is not group.world:
@@ -53,11 +60,13 @@ class Layer:
             )
         if not isinstance(weights, Weights | None):
             raise InvalidArgument(f"weights must be Weights, not a {type(weights).__name__}.")
+        if balancer is not None and getattr(balancer, "group", None) is not group:
+            raise InvalidArgument("balancer must be a Balancer of the layer's own group.")
         self.dtype = dtype or (weights.gate_up.dtype if weights else torch.bfloat16)
         self._tp, self.max_tokens = tp, require_integer("max_tokens", max_tokens, 1)
         self.exchange = Exchange(
             group,
-            experts=self.shape.experts,
+            experts=group.size * balancer.slots_per_rank if balancer else self.shape.experts,
             hidden=self.shape.hidden,
             top_k=self.shape.top_k,
             max_tokens=ceil_div(max_tokens, tp.size if tp else 1),
@@ -68,10 +77,17 @@ class Layer:
         )
         weights = weights or Weights.random(self.shape, self.dtype, group.devices[0])
         weights.require_shape(self.shape)
-        self.experts = [
-            Experts(weights, self.shape, held, self.dtype, device)
-            for held, device in zip(self.exchange.local_experts, group.devices, strict=True)
-        ]
+        self.balanced: BalancedLayer | None = None
+        if balancer is None:
+            self.experts = [
+                Experts(weights, self.shape, held, self.dtype, device)
+                for held, device in zip(self.exchange.local_experts, group.devices, strict=True)
+            ]
+        else:
+            held = range(self.shape.experts)
+            every = Experts(weights, self.shape, held, self.dtype, weights.down.device)
+            self.balanced = balancer.add_layer(list(every.tensors.values()))
+            self.experts = [every.in_slots(own) for own in self.balanced.weights]
         on_device = {
             device: {
                 name: whole.detach().to(device, torch.float32 if name in _ROUTER else self.dtype)
@@ -92,16 +108,25 @@ class Layer:
         """From `[..., hidden]` to the same. Rows from `valid_tokens` on are not sent."""
         given = self._checked(x)
         rows, valid = self._share(given, valid_tokens)
-        sent = self.exchange.dispatch(rows, *self.route(rows, valid))
-        routed = self._combine(sent, async_op=False)
+        ids, weights = self.route(rows, valid)
+        with self._step():
+            sent = self.exchange.dispatch(rows, self._slots(ids), weights)
+            outputs = self.routed_experts(sent)
+        routed = self._combine(outputs, sent, async_op=False)
         return self._finish(routed, self.shared_experts(rows), given, x)
 
     def overlapped(self, first: Tensors, second: Tensors) -> tuple[Tensors, Tensors]:
         """Two micro-batches, so that one's tokens travel while the other's experts run."""
         given = [self._checked(x) for x in (first, second)]
         rows = [self._share(each, None)[0] for each in given]
-        sending = [self.exchange.dispatch(x, *self.route(x), async_op=True) for x in rows]
-        returning = [self._combine(each.wait(), async_op=True) for each in sending]
+        sending, returning = [], []
+        with self._step():
+            for number, x in enumerate(rows):
+                ids, weights = self.route(x)
+                slots = self._slots(ids, first=number == 0, last=number == 1)
+                sending.append(self.exchange.dispatch(x, slots, weights, async_op=True))
+            for sent in (each.wait() for each in sending):
+                returning.append(self._combine(self.routed_experts(sent), sent, async_op=True))
         shared = [self.shared_experts(x) for x in rows]
         return (
             self._finish(returning[0].wait(), shared[0], given[0], first),
@@ -140,8 +165,14 @@ class Layer:
             outputs.append(y if router is None else y * (x @ router.mT).sigmoid())
         return outputs
 
-    def _combine(self, sent: Dispatched, async_op: bool) -> Any:
-        outputs, weighted = self.routed_experts(sent), not self.shape.weights_inputs
+    def _step(self) -> AbstractContextManager[None]:
+        return self.balanced.step() if self.balanced else nullcontext()
+
+    def _slots(self, ids: Tensors, first: bool = True, last: bool = True) -> Tensors:
+        return self.balanced.route(ids, first=first, last=last) if self.balanced else ids
+
+    def _combine(self, outputs: list[Tensor], sent: Dispatched, async_op: bool) -> Any:
+        weighted = not self.shape.weights_inputs
         return self.exchange.combine(outputs, sent, apply_weights=weighted, async_op=async_op)
 
     def _checked(self, x: Tensors) -> list[Tensor]:

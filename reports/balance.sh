@@ -1,0 +1,22 @@
+#!/bin/sh
+# Measures the load balancer's reference results: sh reports/balance.sh [FOLDER [LOADS UNSEEN CREDIT]]
+# Expert times need recorded loads: those to plan for, others to run, and a line that names them.
+set -eu
+out=${1:-reports/reference}
+
+python - "$out" "${2:-}" "${3:-}" "${4:-}" <<'END'
+import sys
+
+import workbench as wb
+from workbench.bench.balance import step_cost
+from workbench.view.balance_study import Study
+
+out, loads, unseen, credit = sys.argv[1:]
+tokens = [1, 16, 128, 1024, 8192]
+for name, ours in (("expert_route", ["workbench/with-statistics"]), ("expert_statistics", [])):
+    table = wb.sweep(name, ranks=[1, 8], tokens=tokens, contenders=["workbench", *ours, "torch"], calls=20, samples=11)
+    wb.save_results(table, f"{out}/{name}.json")
+wb.save_results(step_cost(), f"{out}/balanced_step.json")
+if loads:
+    wb.save_results(Study(loads, unseen, 32, 9).expert_times(True, credit), f"{out}/expert_time.json")
+END

@@ -1,0 +1,184 @@
+"""The load balancer's notebook: its loads, the plans for them, and the sentences about those."""
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from IPython.display import Markdown
+from torch import Tensor
+
+from workbench import balance
+from workbench.balance import Placement
+from workbench.balance.policy import Replay
+from workbench.bench.balance import COUNTED, LIVE, expert_times
+from workbench.bench.results import reference_results
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.tensors import ceil_div, require_integer
+from workbench.view.article import parse_value
+from workbench.view.style import where
+
+NONE, GREEDY, OURS = "no balancing", "greedy", "workbench"
+_SYNTHETIC_SHAPE = 6, 6, 256
+_SAMPLE_LAYERS = 3  # for the figures that plan many times
+_BATCH_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+
+
+def _read(paths: object) -> Tensor:
+    listed = parse_value(paths)
+    return balance.read_workloads(*map(str, listed if isinstance(listed, list) else [paths]))
+
+
+class Study:
+    """Plans for `loads`, judged on `unseen`: each a path, or a list of them.
+
+    Without `loads` both are synthetic. Without `unseen`, the last of several `loads` is held out.
+    """
+
+    def __init__(
+        self, loads: object, unseen: object, ranks: object, slots_per_rank: object
+    ) -> None:
+        if loads is None and unseen is not None:
+            raise InvalidArgument("unseen needs loads, which the placements are planned for.")
+        self.is_synthetic = loads is None
+        self.source = "Synthetic loads, which stand for no model"
+        if loads is None:
+            fit, held_out = balance.synthetic_loads(*_SYNTHETIC_SHAPE).split(4)
+        else:
+            fit, self.source = _read(loads), f"Loads from {loads}"
+            held_out = fit[-1:] if unseen is None else _read(unseen)
+            if unseen is None and len(fit) == 1:
+                self.source += ", with nothing unseen: the plans are judged on the same loads"
+            fit = fit[:-1] if unseen is None and len(fit) > 1 else fit
+        if fit.shape[1:] != held_out.shape[1:]:
+            raise InvalidArgument(
+                f"loads has {list(fit.shape[1:])} layers and experts, but unseen has "
+                f"{list(held_out.shape[1:])}."
+            )
+        busy = fit.any(2).any(0) & held_out.any(2).all(0)
+        if not busy.any():
+            raise InvalidArgument("No layer has counts in both loads and unseen.")
+        self.layer_ids: list[int] = busy.nonzero().flatten().tolist()
+        self.fit, self.unseen, self.experts = fit[:, busy], held_out[:, busy], fit.shape[2]
+        listed = parse_value(ranks)
+        self.ranks = require_integer("ranks", listed[-1] if isinstance(listed, list) else listed, 1)
+        usual = ceil_div(9 * self.experts, 8 * self.ranks)
+        wanted = min(usual, self.experts) if slots_per_rank is None else parse_value(slots_per_rank)
+        self.slots_per_rank = require_integer("slots_per_rank", wanted, 1)
+        self.placements = self._plans(self.fit, self.slots_per_rank)
+        self._sample = slice(None, None, ceil_div(len(self.layer_ids), _SAMPLE_LAYERS))
+
+    @property
+    def caption(self) -> str:
+        return f"{self.source}. {self.ranks} ranks of {self.slots_per_rank} slots; token counts."
+
+    @cached_property
+    def typical_layer(self) -> int:
+        """The one with the median imbalance, without balancing, on the first unseen workload."""
+        return int(self.placements[NONE].imbalance(self.unseen[0]).median(0).indices)
+
+    def summary(self) -> pd.DataFrame:
+        def wasted(placement: Placement) -> int:
+            held = placement.slot_to_expert.view(placement.layers, placement.ranks, -1)
+            return int((held.sort().values.diff() == 0).flatten(1).any(1).sum())
+
+        rows = {
+            name: {
+                "imbalance, fitted": float(placement.imbalance(self.fit).mean()),
+                "imbalance, unseen": float(placement.imbalance(self.unseen).mean()),
+                "layers with two replicas on a rank": wasted(placement),
+            }
+            for name, placement in self.placements.items()
+        }
+        return pd.DataFrame.from_dict(rows, orient="index").round(3)
+
+    def findings(self) -> Markdown:
+        unseen = self.summary()["imbalance, unseen"]
+        made_up = "synthetic " if self.is_synthetic else ""
+        return Markdown(
+            f"On the {made_up}workloads that were held out, the busiest of {self.ranks} ranks has "
+            f"{unseen[NONE]:.0%} more tokens than the mean without balancing, {unseen[GREEDY]:.1%} "
+            f"with the greedy plan and **{unseen[OURS]:.1%}** with ours."
+        )
+
+    def by_spare_slots(self) -> pd.DataFrame:
+        """Imbalance on unseen loads, by the number of spare slots."""
+        least, step = ceil_div(self.experts, self.ranks), ceil_div(self.experts, 8 * self.ranks)
+        rows = {}
+        for each in range(least, min(least + 4 * step, self.experts + 1), step):
+            plans = self._plans(self.fit[:, self._sample], each)
+            rows[each * self.ranks - self.experts] = self._means(
+                plans, self.unseen[:, self._sample]
+            )
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+    def by_batch_size(self) -> pd.DataFrame:
+        """Imbalance of one step on unseen loads, by the tokens of a rank."""
+        plans = {name: placement[self._sample] for name, placement in self.placements.items()}
+        rows = {n: self._means(plans, self.unseen[:, self._sample], n) for n in _BATCH_TOKENS}
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+    def between_nodes(self, nodes: Any, groups: Any) -> pd.DataFrame | Markdown:
+        nodes = require_integer("nodes", parse_value(nodes), 1)
+        groups = require_integer("groups", parse_value(groups), 1)
+        fit, unseen = self.fit[:, self._sample], self.unseen[:, self._sample]
+        shape = fit, self.ranks, self.slots_per_rank
+        try:
+            plans = {
+                "hierarchical": balance.plan(
+                    *shape, method="hierarchical", nodes=nodes, groups=groups
+                ),
+                f"{OURS}, groups on nodes": balance.plan(*shape, nodes=nodes, groups=groups),
+                f"{OURS}, free": self.placements[OURS][self._sample],
+            }
+        except InvalidArgument as error:
+            return Markdown(f"Left out: {error}")
+        top_k = min(8, self.experts // groups * ceil_div(groups, 2))
+        reached = {
+            name: float(
+                balance.node_traffic(p, unseen, nodes=nodes, groups=groups, top_k=top_k).mean()
+            )
+            for name, p in plans.items()
+        }
+        columns = {"imbalance, unseen": self._means(plans, unseen)}
+        return pd.DataFrame(columns | {"other nodes that a token reaches": reached}).round(3)
+
+    def drift(self) -> Replay:
+        """From the first fitted workload through the unseen ones, with a plan for the first only."""
+        path = torch.cat([self.fit[:1], self.unseen])[:, self._sample]
+        return balance.replay(balance.plan(path[0], self.ranks, self.slots_per_rank), path)
+
+    def expert_times(self, on_gpu: bool, source: str | None = None) -> pd.DataFrame:
+        """Measured for your loads on a GPU; otherwise the stored results."""
+        if self.is_synthetic or not on_gpu:
+            return reference_results("expert_time")
+        layer = self.typical_layer
+        plans = {name: placement[layer] for name, placement in self.placements.items()}
+        named = f"{source or self.source}, layer {self.layer_ids[layer]}"
+        return expert_times(plans, self.unseen[0, layer], source=named)
+
+    def _plans(self, loads: Tensor, slots_per_rank: int) -> dict[str, Placement]:
+        return {
+            NONE: Placement.contiguous(self.experts, ranks=self.ranks, layers=loads.shape[1]),
+            GREEDY: balance.plan(loads, self.ranks, slots_per_rank, method="greedy"),
+            OURS: balance.plan(loads, self.ranks, slots_per_rank),
+        }
+
+    @staticmethod
+    def _means(
+        plans: dict[str, Placement], loads: Tensor, tokens: int | None = None
+    ) -> dict[str, float]:
+        return {name: float(plan.imbalance(loads, tokens).mean()) for name, plan in plans.items()}
+
+
+def cost_findings(steps: pd.DataFrame) -> Markdown:
+    def span(name: str) -> str:
+        added = steps[steps.contender == name].added_us
+        return f"{added.min():.1f} to {added.max():.1f} µs"
+
+    return Markdown(
+        f"Stored results ({where(steps.device.iloc[0], steps.topology.iloc[0])}): at "
+        f"{steps.tokens.min()} to {steps.tokens.max()} tokens a rank, statistics and routing add "
+        f"**{span(COUNTED)}** to a layer's step. With the two signals, the live balancer adds "
+        f"{span(LIVE)}."
+    )
