@@ -56,14 +56,21 @@ def heat_map(study: Study) -> Plot:
     return figure
 
 
-def rank_loads(study: Study) -> Plot:
-    figure, layer = Plot(10, 3.2), study.typical_layer
-    grid = figure.subplots(1, len(study.placements), sharey=True)
-    for axes, (name, placement) in zip(grid, study.placements.items(), strict=True):
-        loads = placement.rank_loads(study.unseen[0])[layer].numpy()
+def rank_loads(study: Study, plans: dict[str, Placement] | None = None, layer: int = 0) -> Plot:
+    """Under one-layer `plans` for `layer`; by default, under the study's for a typical one."""
+    if plans is None:
+        layer = study.typical_layer
+        plans = {name: placement[layer] for name, placement in study.placements.items()}
+    figure = Plot(10, 3.2)
+    grid = figure.subplots(1, len(plans), sharey=True)
+    for axes, (name, placement) in zip(grid, plans.items(), strict=True):
+        loads = placement.rank_loads(study.unseen[0, layer])[0].numpy()
         _bars(axes, name, loads / loads.mean(), "busiest {:.2f}x")
     grid[0].set_ylabel("rank's tokens / mean")
-    figure.caption(f"{study.caption} Layer {study.layer_ids[layer]}, on the first unseen workload.")
+    figure.caption(
+        f"{study.source}. Layer {study.layer_ids[layer]} of the first unseen workload, on "
+        f"{plans[OURS].ranks} ranks of {plans[OURS].slots_per_rank} slots."
+    )
     return figure
 
 
@@ -78,8 +85,8 @@ def expert_times(table: pd.DataFrame) -> Plot:
         row[0].set_ylabel(f"{tokens} tokens a rank:\nexpert time (µs)")
     first = table.iloc[0]
     figure.caption(
-        f"{'Stored results. ' * bool(table.attrs.get('stored'))}{first.loads}. {first.model} experts "
-        f"in bfloat16; the {first.ranks} ranks took turns on one {first.device}."
+        f"{'Stored results. ' * bool(table.attrs.get('stored'))}{first.loads}. {first.model} "
+        f"experts in bfloat16; the {first.ranks} ranks took turns on one {first.device}."
     )
     return figure
 

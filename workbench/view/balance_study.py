@@ -29,6 +29,14 @@ def _read(paths: object) -> Tensor:
     return balance.read_workloads(*map(str, listed if isinstance(listed, list) else [paths]))
 
 
+def plans_for(loads: Tensor, ranks: int, slots_per_rank: int) -> dict[str, Placement]:
+    return {
+        NONE: Placement.contiguous(loads.shape[2], ranks=ranks, layers=loads.shape[1]),
+        GREEDY: balance.plan(loads, ranks, slots_per_rank, method="greedy"),
+        OURS: balance.plan(loads, ranks, slots_per_rank),
+    }
+
+
 class Study:
     """Plans for `loads`, judged on `unseen`: each a path, or a list of them.
 
@@ -65,12 +73,15 @@ class Study:
         usual = ceil_div(9 * self.experts, 8 * self.ranks)
         wanted = min(usual, self.experts) if slots_per_rank is None else parse_value(slots_per_rank)
         self.slots_per_rank = require_integer("slots_per_rank", wanted, 1)
-        self.placements = self._plans(self.fit, self.slots_per_rank)
         self._sample = slice(None, None, ceil_div(len(self.layer_ids), _SAMPLE_LAYERS))
 
     @property
     def caption(self) -> str:
         return f"{self.source}. {self.ranks} ranks of {self.slots_per_rank} slots; token counts."
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        return plans_for(self.fit, self.ranks, self.slots_per_rank)
 
     @cached_property
     def typical_layer(self) -> int:
@@ -106,7 +117,7 @@ class Study:
         least, step = ceil_div(self.experts, self.ranks), ceil_div(self.experts, 8 * self.ranks)
         rows = {}
         for each in range(least, min(least + 4 * step, self.experts + 1), step):
-            plans = self._plans(self.fit[:, self._sample], each)
+            plans = plans_for(self.fit[:, self._sample], self.ranks, each)
             rows[each * self.ranks - self.experts] = self._means(
                 plans, self.unseen[:, self._sample]
             )
@@ -144,7 +155,7 @@ class Study:
         return pd.DataFrame(columns | {"other nodes that a token reaches": reached}).round(3)
 
     def drift(self) -> Replay:
-        """From the first fitted workload through the unseen ones, with a plan for the first only."""
+        """From the first fitted workload, which alone is planned for, through the unseen ones."""
         path = torch.cat([self.fit[:1], self.unseen])[:, self._sample]
         return balance.replay(balance.plan(path[0], self.ranks, self.slots_per_rank), path)
 
@@ -156,13 +167,6 @@ class Study:
         plans = {name: placement[layer] for name, placement in self.placements.items()}
         named = f"{source or self.source}, layer {self.layer_ids[layer]}"
         return expert_times(plans, self.unseen[0, layer], source=named)
-
-    def _plans(self, loads: Tensor, slots_per_rank: int) -> dict[str, Placement]:
-        return {
-            NONE: Placement.contiguous(self.experts, ranks=self.ranks, layers=loads.shape[1]),
-            GREEDY: balance.plan(loads, self.ranks, slots_per_rank, method="greedy"),
-            OURS: balance.plan(loads, self.ranks, slots_per_rank),
-        }
 
     @staticmethod
     def _means(
