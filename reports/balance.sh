@@ -14,9 +14,11 @@ from workbench.view.balance_study import Study
 out, loads, unseen, credit = sys.argv[1:]
 tokens = [1, 16, 128, 1024, 8192]
 for name, ours in (("expert_route", ["workbench/with-statistics"]), ("expert_statistics", [])):
-    table = wb.sweep(name, ranks=[1, 8], tokens=tokens, contenders=["workbench", *ours, "torch"], calls=20, samples=11)
+    contenders = ["workbench", *ours, "torch"]
+    table = wb.sweep(name, ranks=8, tokens=tokens, contenders=contenders, calls=20, samples=11)
     wb.save_results(table, f"{out}/{name}.json")
 wb.save_results(step_cost(), f"{out}/balanced_step.json")
 if loads:
-    wb.save_results(Study(loads, unseen, 32, 9).expert_times(True, credit), f"{out}/expert_time.json")
+    table = Study(loads, unseen, 32, 9).expert_times(True, credit)
+    wb.save_results(table, f"{out}/expert_time.json")
 END

@@ -43,10 +43,16 @@ TABLES = {
     "padded title": "Expert loads,,,,\n,,,,\n" + table(),
     "title with a number": "Steps,1000\n" + table(),
     "title with a number, spaced": "Run 7\n" + table(" "),
+    "title with a word for each column": "Loads of layer and expert\n" + table(" "),
+    "title with one fewer": "Loads of each layer\n" + table(" "),
     "footnote": table() + "\nExported on Monday\n",
     "comment": "# 1,2,3\n" + table(),
     "excel's hint": "sep=;\n" + table(";"),
     "header": "e0,e1,e2,e3,e4\n" + table(),
+    "units": "layer,e0,e1,e2,e3,e4\nid,n,n,n,n,n\n"
+    + table(rows=[[i, *row] for i, row in enumerate(COUNTS)]),
+    "columns in another order, and a note": "e4,e3,e2,e1,e0,note,Layer\n"
+    + table(rows=[[*row[::-1], "ok", i] for i, row in enumerate(COUNTS)]),
     "pandas": pd.DataFrame(COUNTS).to_csv(),
     "printed by pandas": pd.DataFrame(COUNTS, columns=list("abcde")).to_string(),
     "layers that start late": "Layer;0;1;2;3;4\n2;20;107;10400;64;19\n1;90;1320;40;61;7\n",
@@ -91,6 +97,8 @@ def test_numbers_that_may_be_labels_are_never_guessed_at_silently(tmp_path):
         ("5,,3\n4,5,6\n", "the cell is empty"),
         ('5,"1,234",3\n', "thousands separator"),
         ("5;1.234;3\n", "thousands separator"),
+        ("expert,layer_0,layer_1\n0,5,7\n", "a column for each layer"),
+        ("layer,e0,e1,e2\n0,5,7,\n", "header has 4 columns"),
         ("layer,expert,count\n0,0,5\n0,1,7\n", "repeats layer 0"),
     ],
 )

@@ -13,7 +13,7 @@ from workbench.balance.loads import MAX_LAYERS, Floats
 from workbench.runtime.errors import InvalidArgument
 
 _NUMBER = re.compile(r"[-+−(]?([\d.,][\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)\)?", re.IGNORECASE)
-_LAYER_HEADING = re.compile(r"|index|name|unnamed: 0|.*layer.*", re.IGNORECASE)
+_LAYER_HEADING = re.compile(r"|index|name|unnamed: 0|(moe)?[ _]?layers?[ _#]?(id|idx|index|no|number)?", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand )?(total|sum|mean|average)s?:?", re.IGNORECASE)
 
 
@@ -45,23 +45,11 @@ def parse_table(name: str, text: str) -> Floats:
                 f"{name} is ragged: line {row.line} has {len(row.cells)} values, and line "
                 f"{rows[0].line} has {len(rows[0].cells)}."
             )
-    width = len(rows[0].cells)
-    if len(header) == width - 1:  # R and pandas' printed tables leave the corner out
-        header = ["", *header]
-    header = header if len(header) == width else []
-    has_labels = width > 1 and (
-        bool(header and _LAYER_HEADING.fullmatch(header[0]))
-        or all(row.cells[0] and not _is_number(row.cells[0]) for row in rows)
-    )
-    columns = [
-        column
-        for column in range(has_labels, width)
-        if not (header and _SUMMARY.fullmatch(header[column]))
-    ]
+    labels, columns = _columns(name, header, rows)
     comma_is_decimal = _comma_is_decimal(name, rows, separator)
     counts = np.array([[_count(name, row, c, comma_is_decimal) for c in columns] for row in rows])
-    if has_labels:
-        return _by_layer(name, rows, counts)
+    if labels is not None:
+        return _by_layer(name, rows, labels, counts)
     if counts.size and _counts_up(counts[:, 0].tolist()):
         warnings.warn(
             f"{name}: the first column is read as an expert's counts. If it numbers the layers, "
@@ -69,6 +57,39 @@ def parse_table(name: str, text: str) -> Floats:
             stacklevel=3,
         )
     return counts
+
+
+def _columns(name: str, header: list[str], rows: list[_Row]) -> tuple[int | None, list[int]]:
+    """The column that names the layers, if any does, and the experts' columns in their order."""
+    width = len(rows[0].cells)
+    numbers = [re.search(r"\d{1,9}", cell) for cell in header]
+    is_numbered = 2 * sum(map(bool, numbers)) > len(header)
+    if is_numbered and len(header) > width:
+        raise InvalidArgument(
+            f"{name} is ragged: its header has {len(header)} columns, and line {rows[0].line} has "
+            f"{width} values."
+        )
+    first = [float(row.cells[0]) if row.cells[0].isdecimal() else np.nan for row in rows]
+    # R and pandas' printed tables leave the corner out. A title may have as many words, though.
+    if len(header) == width - 1 and _counts_up(first, least=2):
+        header, numbers = ["", *header], [None, *numbers]
+    if len(header) != width:
+        header, is_numbered = [], False
+    of_layers = [column for column, cell in enumerate(header) if "layer" in cell.lower()]
+    of_layers = of_layers if is_numbered else []
+    if len(of_layers) > 1:
+        raise InvalidArgument(f"{name} has a column for each layer. Give a row for each.")
+    first_is_text = all(row.cells[0] and not _is_number(row.cells[0]) for row in rows)
+    first_is_index = bool(header and _LAYER_HEADING.fullmatch(header[0]))
+    labels = next(iter(of_layers), 0 if first_is_text or first_is_index else None)
+    columns = [column for column in range(width) if column != labels]
+    if not is_numbered:
+        return labels, [c for c in columns if not (header and _SUMMARY.fullmatch(header[c]))]
+    # Where headings number the experts, a column without a number holds a total or a note.
+    experts = {
+        c: int(found[0]) for c in columns if (found := numbers[c]) and (c or not first_is_index)
+    }
+    return labels, sorted(experts, key=experts.__getitem__)
 
 
 def _split(name: str, text: str) -> tuple[str, list[_Row]]:
@@ -112,7 +133,9 @@ def _body(name: str, rows: list[_Row]) -> tuple[list[str], list[_Row]]:
     if not data:
         cause = "no line is a row of numbers" if rows else "it is empty"
         raise InvalidArgument(f"{name} holds no counts: {cause}.")
-    header = rows[data[0] - 1].cells if data[0] else []
+    # Titles may come before the header, and a row of units after it.
+    above = [row.cells for row in rows[: data[0]] if len(row.cells) >= width - 1]
+    header = max(reversed(above), key=lambda cells: len(set(cells)), default=[])
     # A last row of bad cells is an error, where a footnote is not.
     last = max(i for i, row in enumerate(rows) if i in data or _is_number(row.cells[0]))
     body = rows[data[0] : last + 1]
@@ -169,16 +192,16 @@ def _count(name: str, row: _Row, column: int, comma_is_decimal: bool) -> float:
     return count
 
 
-def _by_layer(name: str, rows: list[_Row], counts: Floats) -> Floats:
+def _by_layer(name: str, rows: list[_Row], labels: int, counts: Floats) -> Floats:
     """Puts each row at the layer that its label names. Layers that are left out are zero."""
-    numbers = [re.search(r"\d{1,9}", row.cells[0]) for row in rows]
+    numbers = [re.search(r"\d{1,9}", row.cells[labels]) for row in rows]
     if not any(numbers):
         return counts
     lines: dict[int, int] = {}
     for row, number in zip(rows, numbers, strict=True):
         where = f"{name}, line {row.line}"
         if not number or (layer := int(number[0])) >= MAX_LAYERS:
-            raise InvalidArgument(f"{where}: {row.cells[0][:40]!r} does not name a layer.")
+            raise InvalidArgument(f"{where}: {row.cells[labels][:40]!r} does not name a layer.")
         if lines.setdefault(layer, row.line) != row.line:
             raise InvalidArgument(
                 f"{where} repeats layer {layer} of line {lines[layer]}. Give one row for each "

@@ -78,6 +78,8 @@ def read_placement(path: str | os.PathLike[str], ranks: int) -> Placement:
     numbers = (int(key) if str(key).isdecimal() else key for key in assigned)
     layers = [require_integer(f"{path}: a layer", n, 0, MAX_LAYERS - 1) for n in numbers]
     slots = entry(path, config, "num_slots")
+    if not isinstance(slots, int):
+        raise InvalidArgument(f"{path}: num_slots must be a whole number.")
     for layer, row in zip(layers, assigned.values(), strict=True):
         if len(row) != slots:
             raise InvalidArgument(
