@@ -1,9 +1,9 @@
 // MoE combine: every rank sends its part of a token home, where the parts are added in rank order.
 //
-// A unit is 32 packs of a token. In each step a warp adds up one unit, and sends as many (unit,
-// home) pairs as there are ranks; the pairs of a step are those of its units. The data is its own
-// flag, and its reader empties the place again. That place is next written after a dispatch that
-// has met us.
+// A unit is 32 packs of a token. In each step a warp adds up one unit, and sends `pairs` (unit,
+// home) pairs, as many as there are ranks: the pairs of a step are those of its units. The data is
+// its own flag, and its reader empties the place again. That place is next written after a dispatch
+// that has met us.
 #include "moe/slot.cuh"
 
 constexpr int BATCH = 8;
@@ -30,9 +30,9 @@ __device__ __forceinline__ Pack weighted_sum(const Pack* y, long packs, const fl
 // values.
 __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
     moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u64* targets,
-                const Chunk* chunks, const int* counts, const int* places, const float* weights,
+                const wb::u64* chunks, const int* counts, const int* places, const float* weights,
                 long returns, int tokens, bool in_slot, int max_tokens, int packs, int top_k,
-                bool by_expert, bool single, int halves) {
+                bool by_expert, int pairs, bool single, int halves) {
   const int size = launch.size(), rank = launch.rank(), lane = threadIdx.x % 32;
   const int warps = gridDim.x * blockDim.x / 32,
             warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -49,13 +49,14 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
   };
   // The row here that holds a token of `home`, or -1.
   const auto row_of = [&](int home, int token) WB_LAMBDA {
-    if (token >= max_tokens) return -1;
-    const int row = chunks[token / 32 * size + home].row_of(token), has = counts[size + home];
-    return row >= 0 && token < has ? home * max_tokens + row : -1;
+    // No branch, so that a batch's loads are in flight together.
+    const wb::u64 chunk = chunks[min(token, max_tokens - 1) / 32 * size + home];
+    const int row = Chunk{wb::u32(chunk), int(chunk >> 32)}.row_of(token);
+    return (row >= 0) & (token < counts[size + home]) ? home * max_tokens + row : -1;
   };
 
   const auto send = [&](int step) WB_LAMBDA {
-    for (int base = 0; base < size; base += BATCH) {
+    for (int base = 0; base < pairs; base += BATCH) {
       int home[BATCH], token[BATCH], pack[BATCH], row[BATCH], place[BATCH];
       Pack held[BATCH];
 #pragma unroll
@@ -63,8 +64,8 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
         const unsigned pair = (step * size + base + i) * warps + warp, unit = pair / size;
         home[i] = pair % size, token[i] = unit / token_units;
         pack[i] = unit % token_units * 32 + lane;
-        const bool idle = base + i >= size || (single && base + i > 0);
-        row[i] = idle || (keeps_own && home[i] == rank) ? -1 : row_of(home[i], token[i]);
+        row[i] = base + i < pairs ? row_of(home[i], token[i]) : -1;
+        if (keeps_own && home[i] == rank) row[i] = -1;
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
@@ -119,8 +120,8 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
     out[long(token) * packs + pack] = wb::to_pack(sum);
   };
 
-  // With `single` there is a warp for every pair. Otherwise sends run a step ahead of sums, so that
-  // a part is still in L2 when it is added, and a poll seldom has to be repeated.
+  // With `single` there is one step, which may have fewer pairs. Otherwise sends run a step ahead
+  // of sums, so that a part is still in L2 when it is added, and a poll seldom has to be repeated.
   int most_tokens = 0;
   for (int peer = 0; !single && peer < size; ++peer)
     most_tokens = max(most_tokens, counts[size + peer]);

@@ -17,7 +17,7 @@ struct alignas(8) Chunk {
   // The row that `token` has there, or -1.
   __device__ __forceinline__ int row_of(int token) const {
     const wb::u32 bit = 1u << token % 32;
-    return going & bit ? before + __popc(going & (bit - 1)) : -1;
+    return (before + __popc(going & (bit - 1))) | -int(!(going & bit));
   }
 };
 

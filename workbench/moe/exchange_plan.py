@@ -15,6 +15,8 @@ COMBINE_THREADS = 128
 DEPTH = 4
 # A grid of up to this part of the room lets the next launch start beside it.
 ROOM = 0.5
+COMBINE_ROOM = 0.5
+LOOPS = 1
 
 
 class Planned(NamedTuple):
@@ -35,7 +37,8 @@ def _plan(
     blocks, threads = grid
     defines = {"T": sizes.dtype}
     variant = kernel.variant(group, threads, 1, defines, constants, shared_bytes, list_words)
-    blocks = max(min(blocks, group.resident_blocks(variant)), 1)
+    if not constants.get("single"):  # which is built for its grid
+        blocks = max(min(blocks, group.resident_blocks(variant)), 1)
     plan = kernel.plan(group, variant, blocks, details=details)
     return Planned(plan, tuple(constants.values()))
 
@@ -83,18 +86,21 @@ def plan_combine(group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: 
     budget, packs = group.budget(), sizes.row_bytes // 16
     room = budget.multiprocessors * budget.threads * (2 if group.size <= 2 else 1)
     lanes = sizes.max_tokens * ceil_div(packs, 32) * 32
-    threads, single = min(COMBINE_THREADS, budget.threads), lanes * group.size <= room * ROOM
-    # Packed rows take several loads each, so their senders are spread as widely as will fit.
-    wanted = lanes * group.size if single or sizes.by_expert else lanes
+    threads = min(COMBINE_THREADS, budget.threads)
+    # Senders are spread as widely as will fit.
+    most = room * COMBINE_ROOM if lanes <= room * COMBINE_ROOM * LOOPS else room
+    blocks = max(int(min(lanes * group.size, most)) // threads, 1)
+    single = lanes <= blocks * threads
     constants = {
         "max_tokens": sizes.max_tokens,
         "packs": packs,
         "top_k": sizes.top_k,
         "by_expert": sizes.by_expert,
+        "pairs": ceil_div(lanes * group.size, blocks * threads) if single else group.size,
         "single": single,
         "halves": halves,
     }
-    grid = ceil_div(min(wanted, room), threads), threads
+    grid = blocks, threads
     return _plan(kernel, group, sizes, grid, constants, _describe(sizes, slot, halves))
 
 
