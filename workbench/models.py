@@ -66,6 +66,7 @@ class ModelShape:
     scale: float = 1.0
     activation: str = "silu"
     swiglu_limit: float | None = None  # gpt-oss's activation, which is clamped here
+    swiglu_slope: float = 1.702
     weights_inputs: bool = False  # whether a weight scales the expert's input, as in Llama 4
     name: str = field(default="the model", compare=False)
 
@@ -183,6 +184,7 @@ def _from_fields(fields: Mapping[str, Any], name: str) -> ModelShape:
         normalize=bool(fields.get("norm_topk_prob", not like_llama4)),
         scale=number("routed_scaling_factor") or 1.0,
         swiglu_limit=number("swiglu_limit"),
+        swiglu_slope=number("swiglu_alpha") or dense.swiglu_slope,
         weights_inputs=like_llama4,
     )
 

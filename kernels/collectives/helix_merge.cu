@@ -2,28 +2,24 @@
 #include "collectives/helix_softmax.cuh"
 
 __global__ void __launch_bounds__(256, 2)
-    helix_merge(wb::Launch launch, const char* o, const char* stats, char* out, float* lse,
-                wb::List<long> strides, int inner, bool nested, int entries, int packs, int team,
-                int kind, int shards, int steps) {
-  const Field partials(o, strides, 0), statistics(stats, strides, 1), merged(out, strides, 2);
-
-  launch.wait_for_predecessor();  // earlier launches are done with the tensors
-  launch.release_successor();
-  for (int step = 0; step < steps; ++step) {
-    const Task task(step, entries, packs, team);
-    const Entries entry(task.entry, inner, nested);
-    Merger merger(kind, team);
-    for (int base = 0; base < shards; base += BATCH) {
-      const int count = min(shards - base, BATCH);
-      const bool brings = task.in_entry && task.member < count;
-      Pack held[BATCH + 1] = {};
-      if (brings) held[BATCH] = load_statistics(statistics.row(entry, base + task.member), kind);
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        if (i < count && task.in_row)
-          held[i] = reinterpret_cast<const Pack*>(partials.row(entry, base + i))[task.pack];
-      merger.add(held, count, held[BATCH], brings);
-    }
-    merger.store(task, merged.row(entry), lse);
+    helix_merge(const char* o, const char* stats, char* out, float* lse, wb::List<long> strides,
+                int inner, int entries, bool nested, int row_packs, int shards, int kind,
+                int words) {
+  const Entries axes{inner, nested};
+  const unsigned row_units = row_packs * 4 / words;
+  for (unsigned unit = blockIdx.x * blockDim.x + threadIdx.x; unit < entries * row_units;
+       unit += gridDim.x * blockDim.x) {
+    const unsigned entry = unit / row_units, byte = unit % row_units * 4 * words;
+    const auto statistics = [&](int shard) WB_LAMBDA {
+      const auto* row =
+          reinterpret_cast<wb::u32*>(Field(stats, strides, 1, axes, shard).row(entry));
+      return maximum_and_sum(row[0], kind == MAX_SUM ? row[1] : 0, kind);
+    };
+    const auto partial = [&](int shard) WB_LAMBDA {
+      return load_unit(Field(o, strides, 0, axes, shard).row(entry) + byte, words);
+    };
+    float* own_lse = lse && byte == 0 ? lse + entry : nullptr;
+    store_unit(Field(out, strides, 2, axes).row(entry) + byte,
+               merge(shards, words, kind, statistics, partial, own_lse), words);
   }
 }

@@ -63,6 +63,18 @@ class Launch {
 #endif
   }
 
+  // The same, once two even addresses are worked out. The assembler would otherwise put that work
+  // off until after the wait, where it costs time.
+  WB_VERB void wait_for_predecessor(const void* first, const void* second) const {
+#if defined(WB_EMULATED)
+    wb_wait_for_predecessor();
+#elif __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred even; setp.ne.u64 even, %0, 1; @even griddepcontrol.wait; }" ::"l"(
+                     u64(first) | u64(second))
+                 : "memory");
+#endif
+  }
+
   // Lets the next launch start and run up to its own wait, if there is room for it.
   WB_VERB void release_successor() const {
 #if defined(WB_EMULATED)

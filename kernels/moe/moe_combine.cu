@@ -1,9 +1,10 @@
 // MoE combine: every rank sends its part of a token home, where the parts are added in rank order.
 //
-// A unit is 32 packs of a token. In each step a warp adds up one unit, and sends `pairs` (unit,
-// home) pairs, as many as there are ranks: the pairs of a step are those of its units. The data is
-// its own flag, and its reader empties the place again. That place is next written after a dispatch
-// that has met us.
+// A unit is 32 packs of a token, and a warp adds up one in each step. A small exchange's parts are
+// their own flag, and their reader empties the places again; (unit, home) pairs are dealt out to
+// all warps to send. A large one is `fenced`, which saves those writes: a warp sends the unit that
+// it will add, and blocks meet in between. Places are next written after a dispatch that has met
+// us.
 #include "moe/slot.cuh"
 
 constexpr int BATCH = 8;
@@ -26,13 +27,13 @@ __device__ __forceinline__ Pack weighted_sum(const Pack* y, long packs, const fl
   return wb::to_pack(sum);
 }
 
-// `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the slot's
-// values.
+// `targets`, `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the
+// slot's values.
 __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
-    moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u64* targets,
+    moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u32* targets,
                 const wb::u64* chunks, const int* counts, const int* places, const float* weights,
                 long returns, int tokens, bool in_slot, int max_tokens, int packs, int top_k,
-                bool by_expert, int pairs, bool single, int halves) {
+                bool by_expert, int pairs, bool fenced, bool single, int halves) {
   const int size = launch.size(), rank = launch.rank(), lane = threadIdx.x % 32;
   const int warps = gridDim.x * blockDim.x / 32,
             warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -61,8 +62,10 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
       Pack held[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const unsigned pair = (step * size + base + i) * warps + warp, unit = pair / size;
-        home[i] = pair % size, token[i] = unit / token_units;
+        const unsigned pair = (step * size + base + i) * warps + warp;
+        const unsigned unit = fenced ? step * warps + warp : pair / size;
+        home[i] = fenced ? unsigned(rank + 1 + base + i) % size : pair % size;
+        token[i] = unit / token_units;
         pack[i] = unit % token_units * 32 + lane;
         row[i] = base + i < pairs ? row_of(home[i], token[i]) : -1;
         if (keeps_own && home[i] == rank) row[i] = -1;
@@ -85,7 +88,9 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
         if (row[i] < 0) continue;
         if (by_expert)
           held[i] = weighted_sum(y + pack[i], packs, weights, place[i], held[i], pack[i] < packs);
-        if (pack[i] < packs) comm.send(home[i], place_of(rank, token[i], pack[i]), held[i]);
+        if (pack[i] >= packs) continue;
+        if (fenced) comm.store(home[i], place_of(rank, token[i], pack[i]), held[i]);
+        else comm.send(home[i], place_of(rank, token[i], pack[i]), held[i]);
       }
     }
   };
@@ -94,20 +99,26 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
     const unsigned unit = step * warps + warp;
     const int token = unit / token_units, pack = unit % token_units * 32 + lane;
     if (token >= tokens || pack >= packs) return;
-    const wb::u64 ranks = targets[token];
     const long own_row = keeps_own ? row_of(rank, token) : -1;
     Pack own = {};
     if (own_row >= 0) own = y[own_row * packs + pack];
     wb::Floats<T> sum = {};
     for (int base = 0; base < size; base += BATCH) {
-      const auto has_part = [&](int i)
-                                WB_LAMBDA { return base + i < size && ranks >> (base + i) & 1; };
+      wb::u32 going[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        going[i] = base + i < size ? targets[token / 32 * size + base + i] : 0;
+      const auto has_part = [&](int i) WB_LAMBDA { return bool(going[i] >> token % 32 & 1); };
       const auto is_kept = [&](int i) WB_LAMBDA { return keeps_own && base + i == rank; };
       Pack parts[BATCH];
-      comm.receive(parts, [&](int i) WB_LAMBDA {
+      const auto expected = [&](int i) WB_LAMBDA {
         return wb::Expected{has_part(i) && !is_kept(i) ? base + i : -1,
                             place_of(base + i, token, pack)};
-      });
+      };
+      if (!fenced) comm.receive(parts, expected);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (fenced && expected(i).peer >= 0) parts[i] = comm.load(expected(i).at);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!has_part(i)) continue;
@@ -120,18 +131,18 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
     out[long(token) * packs + pack] = wb::to_pack(sum);
   };
 
-  // With `single` there is one step, which may have fewer pairs. Otherwise sends run a step ahead
-  // of sums, so that a part is still in L2 when it is added, and a poll seldom has to be repeated.
+  // With `single` there is one step, in which a warp may have fewer `pairs` than there are ranks.
   int most_tokens = 0;
   for (int peer = 0; !single && peer < size; ++peer)
     most_tokens = max(most_tokens, counts[size + peer]);
-  if (halves & SEND) send(0);
-  comm.greet();
   const int steps = single ? 1 : wb::ceil_div<int>(most_tokens * token_units, warps);
-  for (int step = 0; step < steps; ++step) {
-    if (halves & SEND && step + 1 < steps) send(step + 1);
+  for (int step = 0; halves & SEND && step < steps; ++step) send(step);
+  comm.greet();
+  if (halves & RECEIVE) {
+    if (fenced)
+      comm.meet();  // what the peers' blocks of this index sent, now or before, has landed
     wb::phase("add");
-    if (halves & RECEIVE) add_up(step);
+    for (int step = 0; step < steps; ++step) add_up(step);
   }
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

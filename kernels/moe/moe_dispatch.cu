@@ -11,11 +11,16 @@ constexpr int DEPTH = 4;                      // the most packs that a lane load
 constexpr int SCALED_LANES = 128 / 16;        // the lanes whose FP8 values share a scale
 constexpr float LEAST_MAGNITUDE = 0x1p-100f;  // keeps the scale of a group of zeros finite
 
-// A warp's piece of a token: `depth` packs of the wire for each lane. Piece 0 also has the routing.
+// A warp's piece of a token: `depth` packs of the wire for each lane.
 struct Run {
-  int token, first, id;
-  float weight;
+  int token, first;
   Pack held[DEPTH];
+};
+
+// A choice of a token, for one peer.
+struct Choice {
+  int token, k, peer, id;
+  float weight;
 };
 
 // Turns the packs that hold 16 values into one of FP8, and gives its scale.
@@ -39,11 +44,12 @@ __device__ __forceinline__ float quantize_pack(const Pack* from, Pack& to) {
   return largest * (1.f / wb::FP8_MAX);
 }
 
-// `counts` gets three rows: tokens received from each rank, tokens that it has, and tokens sent to
-// it. `packs` is the length of a row of values on the wire.
+// `targets` gets which tokens go to each rank, and `chunks_here` which came. `counts` gets three
+// rows: tokens received from each rank, tokens that it has, and tokens sent to it. `packs` is the
+// length of a row of values on the wire.
 __global__ void __launch_bounds__(256, 4)
     moe_dispatch(wb::Launch launch, const Pack* x, const char* scales, const int* ids,
-                 const float* weights, wb::u64* targets, Chunk* chunks_here, int* counts,
+                 const float* weights, wb::u32* targets, Chunk* chunks_here, int* counts,
                  wb::List<long> areas, int tokens, int max_tokens, int experts, int rank_experts,
                  int top_k, int packs, int scale_bytes, int depth, bool quantize, bool new_shape,
                  int halves) {
@@ -63,52 +69,65 @@ __global__ void __launch_bounds__(256, 4)
       run.held[i] = Pack{};
       if (pack < packs) run.held[i] = x[(long(run.token) * packs + pack) * loads + i % loads];
     }
-    if (run.first < top_k)
-      run.id = ids[run.token * top_k + lane], run.weight = weights[run.token * top_k + lane];
   };
-  const int first_run = warp * gridDim.x + blockIdx.x;
+  Choice choice;
+  const auto load_choice = [&](unsigned index) WB_LAMBDA {
+    choice.k = index % top_k, choice.peer = index / top_k % size;
+    choice.token = index / top_k / size;
+    choice.id = ids[choice.token * top_k + choice.k];
+    choice.weight = weights[choice.token * top_k + choice.k];
+  };
+  // Runs are dealt out from the first warps, and choices from the last.
+  const int first_run = warp * gridDim.x + blockIdx.x, threads = gridDim.x * blockDim.x;
+  const int first_choice = ((warps - 1 - warp) * gridDim.x + blockIdx.x) * 32 + lane;
+  const int choices = halves & SEND ? tokens * top_k : 0;
+  for (int i = threadIdx.x; i < chunk_count * size; i += blockDim.x) chunks[i] = Chunk{};
+  __syncthreads();  // the chunks are empty before tokens are entered
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
   wb::phase("plan");
+  int own_ids[DEPTH];
+  const auto load_ids = [&](int first) WB_LAMBDA {
+#pragma unroll
+    for (int d = 0, i = first; d < DEPTH; ++d, i += blockDim.x)
+      own_ids[d] = d * 32 < max_tokens * top_k && i < choices ? ids[i] : -1;
+  };
+  load_ids(threadIdx.x);
   if (first_run < runs) load(first_run);
+  if (first_choice < choices * size) load_choice(first_choice);
   wb::Comm comm = launch.enter();
+  const bool meets_first = new_shape && halves & SEND;
+  if (meets_first) comm.greet();
   const auto area = [&](Area which) WB_LAMBDA { return comm.registered<char>() + areas[which]; };
   const auto totals = [&](int source) WB_LAMBDA {
     return area(COUNTS).as<int2>() + (source * gridDim.x + blockIdx.x);
   };
 
-  for (int chunk = warp; halves & SEND && chunk < chunk_count; chunk += warps) {
-    const int token = chunk * 32 + lane;
-    wb::u64 ranks = 0;
+  const auto row_of = [&](int peer, int token)
+                          WB_LAMBDA { return chunks[token / 32 * size + peer].row_of(token); };
+  for (int first = threadIdx.x; first < choices; first += DEPTH * blockDim.x) {
+    if (first != threadIdx.x) load_ids(first);
 #pragma unroll
-    for (int k = 0; k < top_k; ++k) {
-      const int id = token < tokens ? ids[token * top_k + k] : -1;
-      if (valid(id)) ranks |= 1ull << wb::u32(id) / rank_experts;
+    for (int d = 0; d < DEPTH; ++d) {
+      const unsigned token = (first + d * blockDim.x) / top_k;
+      if (valid(own_ids[d]))
+        atomicOr(&chunks[token / 32 * size + wb::u32(own_ids[d]) / rank_experts].going,
+                 1u << token % 32);
     }
-#pragma unroll 8
-    for (int peer = 0; peer < size; ++peer) {
-      const wb::u32 going = __ballot_sync(~0u, ranks >> peer & 1);
-      if (lane == 0) chunks[chunk * size + peer].going = going;
-    }
-    if (token < tokens && blockIdx.x == gridDim.x - 1) targets[token] = ranks;
   }
-  comm.greet();
 
   if (halves & SEND) {
-    __syncthreads();  // every chunk's tokens are known before they are counted
-    for (int peer = threadIdx.x; peer < size; peer += blockDim.x) {
-      int before = 0;
-      for (int chunk = 0; chunk < chunk_count; ++chunk) {
-        chunks[chunk * size + peer].before = before;
-        before += __popc(chunks[chunk * size + peer].going);
-      }
-      comm.store(peer, totals(rank), int2{before, tokens});
-      if (blockIdx.x == 0) counts[2 * size + peer] = before;
+    __syncthreads();  // every token is entered before any is counted
+    if (max_tokens > 32) {
+      for (int peer = threadIdx.x; peer < size; peer += blockDim.x)
+        for (int chunk = 1, before = 0; chunk < chunk_count; ++chunk)
+          chunks[chunk * size + peer].before = before +=
+              __popc(chunks[(chunk - 1) * size + peer].going);
+      __syncthreads();  // and counted before any row is looked up
     }
-    __syncthreads();  // and counted before any row is looked up
     // Rows of another length lie across those of other sources, which may still be combined from.
-    if (new_shape) comm.meet(0);
+    if (meets_first) comm.meet(0);
 
     wb::phase("put");
     for (int index = first_run; index < runs; index += warps * gridDim.x) {
@@ -121,7 +140,7 @@ __global__ void __launch_bounds__(256, 4)
 #pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
       for (int turn = 1; turn <= size; ++turn) {  // ranks do not all start with one peer
         const int peer = wb::u32(rank + turn) % size;
-        const int own_row = chunks[run.token / 32 * size + peer].row_of(run.token);
+        const int own_row = row_of(peer, run.token);
         if (own_row < 0) continue;
         const long row = rank * max_tokens + own_row;
 #pragma unroll
@@ -132,13 +151,7 @@ __global__ void __launch_bounds__(256, 4)
             comm.store(peer, (area(SCALES) + row * scale_bytes).as<float>() + pack / SCALED_LANES,
                        group_scales[d]);
         }
-        if (run.first >= 32) continue;
-        if (lane < top_k) {
-          comm.store(peer, area(IDS).as<int>() + (row * top_k + lane), valid(run.id) ? run.id : -1);
-          comm.store(peer, area(WEIGHTS).as<float>() + (row * top_k + lane), run.weight);
-        }
-        if (lane == 0) comm.store(peer, area(SOURCES).as<int>() + row, run.token);
-        if (quantize || scale_bytes == 0) continue;
+        if (quantize || scale_bytes == 0 || run.first >= 32) continue;
         for_scale_units(wb::u64(scales), scale_bytes, [&](auto unit, int i) WB_LAMBDA {
           using Unit = decltype(unit);
           comm.store(peer, (area(SCALES) + row * scale_bytes).template as<Unit>() + i,
@@ -146,11 +159,28 @@ __global__ void __launch_bounds__(256, 4)
         });
       }
     }
-    for (int chunk = blockIdx.x; chunk < chunk_count; chunk += gridDim.x)
-      for (int peer = threadIdx.x; peer < size; peer += blockDim.x)
-        comm.store(peer, area(CHUNKS).as<Chunk>() + (chunk * size + rank),
-                   chunks[chunk * size + peer]);
+    for (int index = first_choice; index < choices * size; index += threads) {
+      if (index != first_choice) load_choice(index);
+      const int own_row = row_of(choice.peer, choice.token), row = rank * max_tokens + own_row;
+      if (own_row < 0) continue;
+      const int at = row * top_k + choice.k;
+      comm.store(choice.peer, area(IDS).as<int>() + at, valid(choice.id) ? choice.id : -1);
+      comm.store(choice.peer, area(WEIGHTS).as<float>() + at, choice.weight);
+      if (choice.k == 0) comm.store(choice.peer, area(SOURCES).as<int>() + row, choice.token);
+    }
+    for (int peer = warp == warps / 2 ? lane : size; peer < size; peer += 32) {
+      const Chunk last = tokens ? chunks[(chunk_count - 1) * size + peer] : Chunk{};
+      const int going = last.before + __popc(last.going);
+      comm.store(peer, totals(rank), int2{going, tokens});
+      if (blockIdx.x == 0) counts[2 * size + peer] = going;
+      for (int chunk = blockIdx.x; chunk < chunk_count; chunk += gridDim.x) {
+        const Chunk own = chunks[chunk * size + peer];
+        comm.store(peer, area(CHUNKS).as<Chunk>() + (chunk * size + rank), own);
+        targets[chunk * size + peer] = own.going;
+      }
+    }
   }
+  if (!meets_first) comm.greet();
 
   if (halves & RECEIVE) {
     wb::phase("meet");

@@ -38,10 +38,10 @@ __device__ __forceinline__ bool in_best_groups(const wb::u32* keys, int per_lane
 }
 
 __global__ void __launch_bounds__(256, 1)
-    moe_gate(wb::Launch launch, const T* logits, const float* bias, const int* valid_tokens,
-             int* ids, float* weights, int tokens, float scale, int experts, int top_k, int groups,
-             int top_groups, int team, int per_lane, bool two_best, bool softmax, bool normalize,
-             bool has_bias, bool aligned) {
+    moe_gate(const T* logits, const float* bias, const int* valid_tokens, int* ids, float* weights,
+             int tokens, float scale, int experts, int top_k, int groups, int top_groups, int team,
+             int per_lane, bool two_best, bool softmax, bool normalize, bool has_bias,
+             bool aligned) {
   const int lane = threadIdx.x % 32, group_size = experts / groups;
   const int in_group = lane % team * per_lane, first = lane / team * group_size + in_group;
   // With `aligned`, every lane is full, and its logits and biases are whole packs.
@@ -49,9 +49,6 @@ __global__ void __launch_bounds__(256, 1)
                     : lane / team < groups ? min(group_size - in_group, per_lane)
                                            : 0;
   const int warps = gridDim.x * blockDim.x / 32;
-
-  launch.wait_for_predecessor();  // earlier launches are done with the tensors
-  launch.release_successor();
   const int valid = valid_tokens ? *valid_tokens : tokens;
   for (int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32; token < tokens; token += warps) {
     const T* row = logits + long(token) * experts + first;

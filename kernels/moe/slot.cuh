@@ -1,7 +1,7 @@
 // One slot of an exchange in symmetric memory (workbench/moe/slot.py), and how rows are numbered.
 //
 // Values, scales, ids, weights and sources are [source rank][row]. A source's tokens fill its rows
-// in their own order, without gaps. Returns are [expert's rank][token], and zero between calls.
+// in their own order, without gaps. Returns are [expert's rank][token].
 #pragma once
 
 using wb::Pack;

@@ -161,7 +161,7 @@ def statistics(kind, most, total):
     ],
 )
 def test_reduce_is_attention_over_the_whole_cache(backend, keys, dim, dtype, kind, requests):
-    requests = requests or (700 if backend == "cpu" else 40_000)  # several laps
+    requests = requests or (700 if backend == "cpu" else 40_000)  # several steps
     with wb.World(len(keys), backend=backend) as world:
         o, most, total, whole, lse = sharded_attention(world, keys, dim, dtype, requests)
         assert any(own.isnan().any() for own in o) == (0 in keys)
@@ -221,7 +221,7 @@ def test_the_check_passes(name):
 
 def test_escapes_pass_the_check():
     def calls(world):
-        return wb.helix_all_to_all(world, *fields(world, 400), channels=1)
+        return wb.helix_all_to_all(world, *fields(world, 50))
 
     wb.check(calls, ranks=2, schedules=2, progress=False).require()
 

@@ -1,4 +1,5 @@
 import gc
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -208,12 +209,14 @@ def test_the_caller_may_quantise_in_any_format(backend, layout, scale_bytes):
             assert torch.equal(own, (first.repeat_interleave(2, -1) * times).bfloat16())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_two_micro_batches_in_flight_pass_the_check(layout):
+@pytest.mark.parametrize(
+    ("layout", "max_tokens"), [("by_rank", 8), ("by_rank", 40), ("by_expert", 8)]
+)
+def test_two_micro_batches_in_flight_pass_the_check(layout, max_tokens):
     expected = []
 
     def calls(world):
-        exchange, got = make(world, layout=layout), []
+        exchange, got = make(world, layout=layout, max_tokens=max_tokens), []
         expected.clear()
         for step, counts in enumerate([[8, 0, 3], [1, 8, 8], [2, 2, 0]]):
             both = [batch(world, counts, seed=2 * step + half) for half in (0, 1)]
@@ -239,10 +242,10 @@ def test_two_micro_batches_in_flight_pass_the_check(layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_ten_thousand_steps_of_changing_sizes(layout):
+@pytest.mark.parametrize(("layout", "max_tokens"), [("by_rank", 70), ("by_expert", 1000)])
+def test_ten_thousand_steps_of_changing_sizes(layout, max_tokens):
     with wb.World(4, backend="cuda") as world:
-        exchange = make(world, hidden=512, max_tokens=70, layout=layout)
+        exchange = make(world, hidden=512, max_tokens=max_tokens, layout=layout)
         generator, graphs = torch.Generator().manual_seed(0), []
         wrong = torch.zeros((), dtype=torch.int64, device="cuda")
         assert_round_trip(exchange, batch(world, [1] * 4, 512))
@@ -259,6 +262,29 @@ def test_ten_thousand_steps_of_changing_sizes(layout):
         for _, (graph, _) in zip(range(10_000), cycle(graphs)):
             graph.replay()
         assert wrong.item() == 0
+
+
+@pytest.mark.gpu
+def test_a_wide_launch_does_not_crowd_out_other_ranks_streams():
+    with wb.World(8, backend="cuda", timeout=2) as world:
+        exchange, given = make(world, hidden=7168, max_tokens=16), batch(world, [16] * 8, 7168)
+        out, wide = ([torch.empty_like(x) for x in given[0]] for _ in range(2))
+        copy = partial(wb.Kernel.builtin("copy"), world, blocks=4096, threads=256)
+        source, target = ([x.view(torch.float32) for x in each] for each in (out, wide))
+
+        def step():
+            with world.rank_streams():
+                for _ in range(10):
+                    sent = exchange.dispatch(*given)
+                    copy(source, target, out[0].nbytes // 16)
+                    exchange.combine(sent.x, sent, out=out)
+
+        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        graph.replay()
+        world.synchronize()
+        assert all(map(torch.equal, out, wide))
 
 
 def test_limits_say_what_is_needed():

@@ -26,7 +26,7 @@ MODELS = {  # its module, config, block and sizes
     "gpt_oss": (
         "GptOssConfig",
         "GptOssMLP",
-        {"num_local_experts": 16, "intermediate_size": 64, "swiglu_limit": 1.5},
+        {"num_local_experts": 16, "intermediate_size": 64},
     ),
     "llama4": ("Llama4TextConfig", "Llama4TextMoe", {"intermediate_size": 32}),
 }
@@ -47,6 +47,8 @@ def random_block(name):
     block = getattr(module, block_class)(config).eval().requires_grad_(False)
     for tensor in block.state_dict().values():
         tensor.copy_((0.15 * torch.randn(tensor.shape)).bfloat16())
+    if name == "gpt_oss":
+        block.experts.gate_up_proj.mul_(4)  # so that its activation clamps
     if name == "deepseek_v3":
         block.gate.e_score_correction_bias.sub_(1).copy_(
             block.gate.e_score_correction_bias.bfloat16()

@@ -19,7 +19,7 @@ _STEPS = (
     ("release", r"(?<=Order::)release(?=>\()", "relaxed"),
     ("acquire", r"(?<=Order::)acquire(?=>\()", "relaxed"),
     ("barrier", r"\b(?:__syncthreads|__syncwarp|(?:wb::)?cluster_sync)\(\);", ";"),
-    ("PDL wait", r"\blaunch\.wait_for_predecessor\(\);", ";"),
+    ("PDL wait", rf"\blaunch\.wait_for_predecessor{_CALL}", ";"),
     ("buffer rotation", r"(?<=comm\.)buffer(?=<)", "workspace"),
     ("buffer rotation", r"\b(?:epoch\(\)|step) % 2", "0"),
     ("clear", rf"\bdetail::clear_received{_CALL}", ";"),

@@ -117,8 +117,8 @@ EXPERIMENTS = (
         contenders=(ours("workbench"), flashinfer_helix.EXCHANGE, plain_torch(_torch_exchange)),
         kernels=("helix_exchange",),
         options=lambda point, local_ranks: CHANNELS.unless_default(point),
-        # The last has several laps.
-        check_points=(*_CHECK_POINTS, {"entries": 250, "dim": 64, "channels": 1}),
+        # The last takes several steps.
+        check_points=(*_CHECK_POINTS, {"entries": 40, "dim": 64, "channels": 1}),
     ),
     _experiment(
         name="helix_reduce",
@@ -134,6 +134,6 @@ EXPERIMENTS = (
             plain_torch(_torch_reduce),
         ),
         kernels=("helix_reduce",),
-        check_points=(*_CHECK_POINTS, {"entries": 300, "dim": 64}),
+        check_points=(*_CHECK_POINTS, {"entries": 200, "dim": 64}),
     ),
 )

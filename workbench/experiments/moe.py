@@ -238,7 +238,7 @@ EXPERIMENTS = (
         with_kernel=_round_trip,
         check_points=(
             {"tokens": 37, "hidden": 64, "experts": 16, "top_k": 2},
-            {"tokens": 5, "hidden": 320, "experts": 8, "top_k": 3, "layout": "by_expert"},
+            {"tokens": 4, "hidden": 320, "experts": 8, "top_k": 3, "layout": "by_expert"},
         ),
     ),
 )

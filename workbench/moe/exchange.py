@@ -92,7 +92,7 @@ class Exchange:
         require_choice("dtype", dtype, FLOATS)
         require_choice("layout", layout, LAYOUTS)
         in_flight = require_integer("in_flight", in_flight, 1, 16)
-        self._sizes = sizes = Sizes(
+        sizes = Sizes(
             group.size,
             require_integer("experts", experts, 1, 1 << 20),
             require_integer("hidden", hidden, 1, 1 << 17),
@@ -102,6 +102,8 @@ class Exchange:
             layout == "by_expert",
             bool(fp8),
         )
+        fenced = exchange_plan.wants_fences(group, sizes.max_tokens, sizes.row_bytes)
+        self._sizes = sizes = sizes._replace(fenced=fenced)
         if sizes.most_value_bytes % 16:
             multiple = 16 if fp8 else 16 // dtype.itemsize
             raise InvalidArgument(f"hidden must be a multiple of {multiple}, not {hidden}.")

@@ -11,12 +11,13 @@ from workbench.runtime.tensors import ceil_div, dtype_name
 SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
 _HALVES = {SEND: "send half", RECEIVE: "receive half", BOTH: "whole"}
 DISPATCH_THREADS = 256
-COMBINE_THREADS = 128
+COMBINE_THREADS = 256
 DEPTH = 4
 # A grid of up to this part of the room lets the next launch start beside it.
 ROOM = 0.5
 COMBINE_ROOM = 0.5
 LOOPS = 1
+FENCE = 2
 
 
 class Planned(NamedTuple):
@@ -41,6 +42,13 @@ def _plan(
         blocks = max(min(blocks, group.resident_blocks(variant)), 1)
     plan = kernel.plan(group, variant, blocks, details=details)
     return Planned(plan, tuple(constants.values()))
+
+
+def wants_fences(group: Group, max_tokens: int, row_bytes: int) -> bool:
+    """Whether emptying a combine's places would take longer than a fence and a meeting."""
+    budget = group.budget()
+    lanes = max_tokens * ceil_div(row_bytes, 32 * 16) * 32
+    return lanes > FENCE * budget.multiprocessors * budget.threads
 
 
 def _describe(sizes: Sizes, slot: str, halves: int) -> str:
@@ -87,16 +95,17 @@ def plan_combine(group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: 
     room = budget.multiprocessors * budget.threads * (2 if group.size <= 2 else 1)
     lanes = sizes.max_tokens * ceil_div(packs, 32) * 32
     threads = min(COMBINE_THREADS, budget.threads)
-    # Senders are spread as widely as will fit.
     most = room * COMBINE_ROOM if lanes <= room * COMBINE_ROOM * LOOPS else room
-    blocks = max(int(min(lanes * group.size, most)) // threads, 1)
+    blocks = ceil_div(min(lanes * (1 if sizes.fenced else group.size), int(most)), threads)
     single = lanes <= blocks * threads
+    pairs = ceil_div(lanes * group.size, blocks * threads) if single else group.size
     constants = {
         "max_tokens": sizes.max_tokens,
         "packs": packs,
         "top_k": sizes.top_k,
         "by_expert": sizes.by_expert,
-        "pairs": ceil_div(lanes * group.size, blocks * threads) if single else group.size,
+        "pairs": group.size if sizes.fenced else pairs,
+        "fenced": sizes.fenced,
         "single": single,
         "halves": halves,
     }

@@ -20,7 +20,6 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
-_SWIGLU_SLOPE = 1.702  # gpt-oss's
 
 
 def activate(gate_up: Tensor, shape: ModelShape) -> Tensor:
@@ -28,7 +27,7 @@ def activate(gate_up: Tensor, shape: ModelShape) -> Tensor:
     if (limit := shape.swiglu_limit) is None:
         return ACTIVATIONS[shape.activation](gate) * up  # type: ignore[operator,no-any-return]
     gate = gate.clamp(max=limit)
-    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(_SWIGLU_SLOPE * gate)
+    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(shape.swiglu_slope * gate)
 
 
 class Experts:

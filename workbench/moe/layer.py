@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -102,6 +103,9 @@ class Layer:
     def from_transformers(cls, group: Group, block: Any, config: Any, **options: Any) -> Layer:
         """The layer that computes what a model's MoE block does. `options` are the class's."""
         shape = ModelShape.of(config).require_experts()
+        # Some versions fix gpt-oss's activation in the module, whatever the config says.
+        if hasattr(experts := getattr(block, "experts", None), "alpha"):
+            shape = replace(shape, swiglu_limit=experts.limit, swiglu_slope=experts.alpha)  # type: ignore[union-attr]
         return cls(group, shape, Weights.from_transformers(block, shape), **options)
 
     def __call__(self, x: Tensors, *, valid_tokens: Tensors | None = None) -> Tensors:

@@ -25,6 +25,7 @@ class Sizes(NamedTuple):
     dtype: torch.dtype
     by_expert: bool
     fp8: bool
+    fenced: bool = False  # the combine's protocol, which a slot keeps for good
 
     @property
     def rank_experts(self) -> int:
@@ -97,7 +98,7 @@ class Slot:
             except RuntimeError as error:
                 raise ResourceExhausted(f"No memory for an exchange: {error}") from error
 
-        self.targets = zeros(sizes.max_tokens, torch.int64)
+        self.targets = zeros(sizes.chunks, torch.int32)
         self.chunks = zeros(sizes.chunks, torch.int64)
         self.counts = zeros(3 * sizes.ranks, torch.int32)
         # All of a row's choices may be here, and none may be dropped.

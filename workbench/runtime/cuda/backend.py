@@ -57,6 +57,7 @@ class CudaBackend(Backend):
         self.topology = "multi-gpu" if len(set(uuids)) == size > 1 else "shared-gpu"
         self._rank_streams: list[torch.cuda.Stream] = []
         self._forked = False
+        self._left_room: dict[int, bool] = {}  # by the last launch on each rank's stream
 
     def can_map(self) -> bool:
         processes = self._processes
@@ -144,7 +145,13 @@ class CudaBackend(Backend):
                     last_streams[index] = stream
                     if earlier != stream:
                         driver.order_after(stream, earlier)
-                launcher.launch(stream, call.pack(indexes, self._world_size, has_room))
+                launch = launcher.launch
+                if self._forked:
+                    # The last launch left room for one of its own size, not for a wide one.
+                    if self._left_room.get(indexes[0]) and not has_room:
+                        launch = launcher.launch_late
+                    self._left_room[indexes[0]] = has_room
+                launch(stream, call.pack(indexes, self._world_size, has_room))
         finally:
             if selected != before:
                 torch.cuda.set_device(before)

@@ -57,17 +57,18 @@ class Launcher:
                 raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
 
         attributes = []
-        if hopper:
-            pdl = driver.CUlaunchAttribute()
-            pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            pdl.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(pdl)
         if variant.cluster > 1:
             cluster = driver.CUlaunchAttribute()
             cluster.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             shape = cluster.value.clusterDim
             shape.x, shape.y, shape.z = variant.cluster, 1, 1
             attributes.append(cluster)
+        self._attributes_without_pdl = len(attributes)
+        if hopper:
+            pdl = driver.CUlaunchAttribute()
+            pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            pdl.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(pdl)
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid[0], 1, grid[1]
         config.blockDimX, config.blockDimY, config.blockDimZ = variant.threads, 1, 1
@@ -92,6 +93,14 @@ class Launcher:
         self._pointers[0] = parameters
         address = ctypes.addressof(self._pointers)
         checked(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
+
+    def launch_late(self, stream: int, parameters: bytes) -> None:
+        """Without PDL: no block starts before the stream's earlier work has ended."""
+        count, self._config.numAttrs = self._config.numAttrs, self._attributes_without_pdl
+        try:
+            self.launch(stream, parameters)
+        finally:
+            self._config.numAttrs = count
 
     def _attribute(self, which: Any) -> int:
         return int(checked(driver.cuFuncGetAttribute(which, self._function)))

@@ -1,0 +1,111 @@
+// How both Helix kernels trade rows. A block is one channel: it has `lanes` threads for each rank,
+// which trade with the threads for us in that rank's block of the same index. In a step, a thread
+// trades `depth` packs of outputs, and each of the first `stats_lanes` one pack of statistics.
+//
+// Buffer on each rank:  [area 0..1][block][source rank][packs of outputs, then of statistics]
+// A `single` step needs no fence. Its data is its own flag, area 1 has its escapes, and the reader
+// empties the places again. Otherwise the areas take turns: a peer refills one two steps later,
+// after a meeting that we came to with it read. That saves the writes that emptying costs.
+#pragma once
+#include "collectives/escape.cuh"
+#include "collectives/helix_fields.cuh"
+
+constexpr int DEPTH = 4;  // the most; a thread's statistics come after that many packs
+using Held = Pack[DEPTH + 1];
+
+// Up to four words of statistics in a tensor.
+struct Words {
+  wb::u32* at;
+  int count;
+};
+
+struct Trade {
+  int packs, row_packs, lanes, depth, stats_lanes, steps;
+  bool single;
+
+  __device__ __forceinline__ int peer() const { return threadIdx.x / unsigned(lanes); }
+  __device__ __forceinline__ int lane() const { return threadIdx.x % unsigned(lanes); }
+  __device__ __forceinline__ int tile(int step) const { return step * gridDim.x + blockIdx.x; }
+
+  // Where this thread's packs of outputs are in a field, if it has() them.
+  struct Places {
+    Pack* at[DEPTH];
+  };
+  __device__ __forceinline__ Places find(const Field& field, int step) const {
+    Places places;
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d)
+      places.at[d] = field.unit<Pack>((tile(step) * depth + d) * lanes + lane(), row_packs);
+    return places;
+  }
+  __device__ __forceinline__ bool has(int step, int d) const {
+    return d < depth && (tile(step) * depth + d) * lanes + lane() < packs;
+  }
+
+  // statistics(step) gives this thread's Words. finish(step, receive) does something with what the
+  // peer sent in the same place; receive() waits for that.
+  template <class Statistics, class Finish>
+  __device__ __forceinline__ void run(wb::Launch& launch, const Field& o, Statistics statistics,
+                                      Finish finish) const {
+    const bool remote = peer() != launch.rank();
+    const int source_packs = depth * lanes + stats_lanes;
+    const int area_packs = gridDim.x * launch.size() * source_packs;
+    const int ours = (blockIdx.x * launch.size() + launch.rank()) * source_packs + lane();
+    const int theirs = (blockIdx.x * launch.size() + peer()) * source_packs + lane();
+    const auto offset = [&](int d) WB_LAMBDA { return min(d, depth) * lanes; };
+    Places places = find(o, 0);
+    Words words = statistics(0);
+    const auto trades = [&](int step, int d)
+                            WB_LAMBDA { return d < DEPTH ? has(step, d) : words.count > 0; };
+    Held held = {};
+    const auto load = [&](int step) WB_LAMBDA {
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d)
+        if (has(step, d)) held[d] = read_pack(places.at[d]);
+#pragma unroll
+      for (int w = 0; w < 4; ++w)
+        if (w < words.count) held[DEPTH].word[w] = words.at[w];
+    };
+
+    // Earlier launches are done with the tensors and the epoch.
+    launch.wait_for_predecessor(places.at[0], words.at);
+    launch.release_successor();
+    wb::phase("send");
+    load(0);
+    wb::Comm comm = launch.enter();
+    const auto buffer = comm.buffer<Pack>();
+    if (single) {
+#pragma unroll
+      for (int d = 0; d <= DEPTH; ++d)
+        if (remote && trades(0, d))
+          send_bits(comm, peer(), buffer + (ours + offset(d)), area_packs, held[d]);
+    }
+    comm.greet();
+    if (single) {
+      wb::phase("receive");
+      finish(0, [&]() WB_LAMBDA -> const Held& {
+        receive_bits(comm, held, area_packs, [&](int d) WB_LAMBDA {
+          return wb::Expected{remote && trades(0, d) ? peer() : -1, buffer + (theirs + offset(d))};
+        });
+        return held;
+      });
+    }
+
+    for (int step = 0; !single && step < steps; ++step) {
+      const auto area = buffer + step % 2 * area_packs;
+      if (step > 0) places = find(o, step), words = statistics(step), load(step);
+#pragma unroll
+      for (int d = 0; d <= DEPTH; ++d)
+        if (remote && trades(step, d)) comm.store(peer(), area + (ours + offset(d)), held[d]);
+      wb::phase("meet");
+      comm.meet(step);  // the peers' puts have landed, and the block has finished the last step
+      wb::phase("receive");
+#pragma unroll
+      for (int d = 0; d <= DEPTH; ++d)
+        if (remote && trades(step, d)) held[d] = comm.load(area + (theirs + offset(d)));
+      finish(step, [&]() WB_LAMBDA -> const Held& { return held; });
+    }
+    wb::phase("leave");
+    comm.leave();  // no peer gets two calls ahead
+  }
+};
