@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from workbench.layers import options
@@ -130,9 +131,7 @@ def _attend(
     q = q.unflatten(0, (requests, -1)).transpose(1, 2)
     if run.is_square and scoring.slopes is None and not scoring.with_stats:
         keys, values = (each.repeat_interleave(heads // kv_heads, 1) for each in (keys, values))
-        out = scaled_dot_product_attention(
-            q, keys, values, is_causal=scoring.causal, scale=scoring.scale
-        )
+        out = _fused_attention(q, keys, values, is_causal=scoring.causal, scale=scoring.scale)
         return out.transpose(1, 2).flatten(0, 1), None
 
     # The heads that share keys become more queries of one head, so the keys are read once.
@@ -156,9 +155,15 @@ def _attend(
         stats = stats.transpose(1, 2).reshape(rows, heads, 2)
     else:
         mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
-        out = scaled_dot_product_attention(q, keys, values, mask, scale=scoring.scale)
+        out = _fused_attention(q, keys, values, mask, scale=scoring.scale)
     out = out.reshape(requests, heads, run.new_tokens, -1)
     return out.transpose(1, 2).flatten(0, 1), stats
+
+
+def _fused_attention(*tensors: Any, **chosen: Any) -> Tensor:
+    # Not cuDNN's, which builds a plan for every new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(*tensors, **chosen)
 
 
 def _mask(batch: Batch, run: Run, scoring: _Scoring) -> Tensor:
