@@ -22,9 +22,10 @@ WB_VERB float activate(int function, float x) {
 }
 
 __global__ void __launch_bounds__(256, 4)
-    activation(const void* x, const void* gate, const void* bias, const void* gate_bias,
-               const void* scale, void* out, long chunks, int width, int offset, int stride,
-               int function, long types, bool whole, int items, bool strides) {
+    activation(wb::Start start, const void* x, const void* gate, const void* bias,
+               const void* gate_bias, const void* scale, void* out, long chunks, int width,
+               int offset, int stride, int function, long types, bool whole, int items,
+               bool strides) {
   Typed typed{types, whole};
   const Array input = typed(x), gates = typed(gate), biases = typed(bias),
               gate_biases = typed(gate_bias), scales = typed(scale), output = typed(out);
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(256, 4)
       });
     };
     each_chunk([&](int i, long token, int column, int count) WB_LAMBDA {
+      if (i == 0) start.wait(token * stride + column, count, x, out);
       input.fetch(own[i], token * stride + offset + column, count);
       gates.fetch(gating[i], token * stride + column, count);
     });

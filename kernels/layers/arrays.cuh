@@ -3,6 +3,7 @@
 #pragma once
 #include "device/approximate.cuh"
 #include "device/quantize.cuh"
+#include "device/start.cuh"
 
 // The emulator has types only at run time. Inlined, their cases would make its builds slow.
 #ifdef WB_EMULATED

@@ -8,24 +8,25 @@
 using namespace wb::layers;
 
 __global__ void __launch_bounds__(512, 2)
-    normalize(const void* x, const void* residual, const void* second_residual, const void* bias,
-              const void* weight, const void* beta, void* out, void* residual_out,
+    normalize(wb::Start start, const void* x, const void* residual, const void* second_residual,
+              const void* bias, const void* weight, const void* beta, void* out, void* residual_out,
               const float* static_scale, float* scales_out, unsigned rows, int width, int heads,
               int offset, long stride, float alpha, float eps, float inverse_width, bool centers,
-              bool finds_scale, long types, bool whole, int lanes, int items, bool fits,
+              bool finds_scale, long types, bool whole, int team_size, int items, bool fits,
               bool strides) {
   Typed typed{types, whole};
   const Array input = typed(x), first_added = typed(residual),
               second_added = typed(second_residual), biases = typed(bias), gains = typed(weight),
               shifts = typed(beta), output = typed(out), sums = typed(residual_out);
   const auto add = [](float a, float b) WB_LAMBDA { return a + b; };
-  // With few chunks a thread has registers to fetch the gains with the row, which saves a trip.
-  const bool gains_early = items <= 2 || !fits;
+  // The gains arrive during the reductions. They set out with the row if there are registers.
+  const bool gains_early = items <= 2 || !(biases || first_added || second_added);
 
-  Team team(lanes);
+  Team team(team_size);
   team.each_row(rows, strides, [&](unsigned index) WB_LAMBDA {
     const long first = index / heads * stride + offset + index % heads * width;
     Row row(team, index < rows ? width : 0, items, fits, whole);
+    start.wait(first + row.column(0), row.count(0), x, weight, out, __float_as_uint(eps));
     Bits gain[MAX_ITEMS];
     const auto load = [&]() WB_LAMBDA {
       Bits own[MAX_ITEMS], added[MAX_ITEMS], also_added[MAX_ITEMS], biased[MAX_ITEMS];
@@ -43,6 +44,7 @@ __global__ void __launch_bounds__(512, 2)
         if (biases || first_added || second_added) input.round(row.values[i]);
         if (sums && fits) row.store(i, sums, first);
       });
+      if (!gains_early) row.fetch(gains, gain, 0);
     };
 
     float mean = 0.f, squares = 0.f;
@@ -62,7 +64,6 @@ __global__ void __launch_bounds__(512, 2)
 
     const auto apply = [&](int i) WB_LAMBDA {
       Bits shift;
-      if (!gains_early) gains.fetch(gain[i], row.column(i), row.count(i));
       shifts.fetch(shift, row.column(i), row.count(i));
       each_element([&](int j) WB_LAMBDA {
         row.values[i][j] = (row.values[i][j] - mean) * inverse_deviation;

@@ -8,20 +8,21 @@
 using namespace wb::layers;
 
 __global__ void __launch_bounds__(512, 2)
-    quantize(const void* x, const void* smoother, const void* shift, void* out,
+    quantize(wb::Start start, const void* x, const void* smoother, const void* shift, void* out,
              const float* static_scale, float* scales_out, unsigned rows, unsigned tokens,
              int width, int groups, int group_size, bool pads, bool finds_scale, long types,
-             bool whole, int lanes, int items, bool fits, bool strides) {
+             bool whole, int team_size, int items, bool fits, bool strides) {
   Typed typed{types, whole};
   const Array input = typed(x), smoothers = typed(smoother), shifts = typed(shift),
               output = typed(out);
 
-  Team team(lanes);
+  Team team(team_size);
   team.each_row(rows, strides, [&](unsigned index) WB_LAMBDA {
     const unsigned token = index / groups;
     const int column = index % groups * group_size;
     const long first = long(token) * width + column;
     Row row(team, index < rows ? min(group_size, width - column) : 0, items, fits, whole);
+    start.wait(first + row.column(0), row.count(0), x, out, scales_out);
     const auto load = [&]() WB_LAMBDA {
       if (pads && token >= tokens) {
         each_item(items, [&](int i) WB_LAMBDA {

@@ -19,30 +19,31 @@ WB_VERB void turn(float& a, float& b, float cosine, float sine) {
 }
 
 __global__ void __launch_bounds__(256, 2)
-    rope(const void* x, const void* bias, const void* table, void* out, void* keys, void* values,
-         float* key_scales, float* value_scales, const int* positions, const int* slots,
-         unsigned rows, int table_rows, int capacity, int heads, int key_heads, int value_heads,
-         int width, int turned, int offset, int stride, int page_size, bool interleaved,
-         bool turns_last, int logn_length, long types, bool whole, int lanes, int items,
-         bool strides) {
+    rope(wb::Start start, const void* x, const void* bias, const void* table, void* out, void* keys,
+         void* values, float* key_scales, float* value_scales, const int* positions,
+         const int* slots, unsigned rows, int table_rows, int capacity, int heads, int key_heads,
+         int value_heads, int width, int turned, int offset, int stride, int page_size,
+         bool interleaved, bool turns_last, int logn_length, long types, bool whole, int team_size,
+         int items, bool strides) {
   Typed typed{types, whole};
   const Array input = typed(x), biases = typed(bias), angles = typed(table), queries = typed(out),
               key_cache = typed(keys), value_cache = typed(values);
   const int all_heads = heads + key_heads + value_heads, bundles = wb::ceil_div(all_heads, items);
 
-  Team team(lanes);
+  Team team(team_size);
   const int turners = wb::ceil_div(turned, 2 * CHUNK), half = turned / 2;
   const bool turns = team.member() < turners;
   const int place = (turns ? team.member() : team.member() - turners) * CHUNK;
   const int part = turns ? turned : width - turned;
   const int gap = turns && !interleaved ? half : wb::ceil_div(part, 2 * CHUNK) * CHUNK;
-  const int start = (turns == turns_last ? width - part : 0) + place;
+  const int own_column = (turns == turns_last ? width - part : 0) + place;
   const int counts[2] = {gap - place > 0 ? min(gap, part) - place : 0,
                          gap - place > 0 ? part - gap - place : 0};
 
   team.each_row(rows, strides, [&](unsigned index) WB_LAMBDA {
     const long token = min(index, rows - 1) / bundles;
     const int first_head = index < rows ? index % bundles * items : all_heads;
+    start.wait(token, first_head, own_column, counts[0], counts[1], x, out, positions, table_rows);
     const int position = min(max(positions[token], 0), table_rows - 1);
     const int slot = key_heads ? slots[token] : -1;
     const auto count = [&](int head, int side)
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(256, 2)
 
     Bits own[MAX_ITEMS][2];
     each_item(items, [&](int i) WB_LAMBDA {
-      const long at = token * stride + offset + (first_head + i) * width + start;
+      const long at = token * stride + offset + (first_head + i) * width + own_column;
       each_side([&](int s)
                     WB_LAMBDA { input.fetch(own[i][s], at + s * gap, count(first_head + i, s)); });
     });
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(256, 2)
         input.widen(own[i][s], sides[s]);
         if (!biases) return;
         Chunk added;
-        biases.load(added, head * width + start + s * gap, count(head, s));
+        biases.load(added, head * width + own_column + s * gap, count(head, s));
         each_element([&](int j) WB_LAMBDA { sides[s][j] += added[j]; });
       });
       if (turns && head < heads + key_heads) {
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(256, 2)
       const auto store = [&](const Array& to, long row, float factor) WB_LAMBDA {
         each_side([&](int s) WB_LAMBDA {
           each_element([&](int j) WB_LAMBDA { sides[s][j] *= factor; });
-          to.store(sides[s], row * width + start + s * gap, counts[s]);
+          to.store(sides[s], row * width + own_column + s * gap, counts[s]);
         });
       };
       if (head < heads) {

@@ -5,19 +5,21 @@
 
 namespace wb::layers {
 
+WB_VERB float never() { return __uint_as_float(0xff800000); }  // minus infinity
+
 class Team {
  public:
-  // `lanes` is a power of two, or 0 for the block.
-  WB_VERB explicit Team(int lanes) : lanes(lanes) {}
+  // `size` is a power of two up to 32, or the block's threads.
+  WB_VERB explicit Team(int size) : size(size) {}
 
-  WB_VERB int size() const { return lanes ? lanes : blockDim.x; }
-  WB_VERB int member() const { return lanes ? threadIdx.x % lanes : threadIdx.x; }
+  const int size;
+  WB_VERB int member() const { return threadIdx.x % size; }
 
   // Calls work(row) for this team's rows. Teams of one block make the same number of calls, so a
   // row may be past the end. Without `strides`, the grid has a team for every row.
   template <class Work>
   WB_VERB void each_row(u32 rows, bool strides, const Work& work) {
-    const u32 teams = lanes ? blockDim.x / lanes : 1, own = lanes ? threadIdx.x / lanes : 0;
+    const u32 teams = size > 32 ? 1 : blockDim.x / size, own = size > 32 ? 0 : threadIdx.x / size;
     u32 first = blockIdx.x * teams;
     do {
       work(first + own);
@@ -25,15 +27,36 @@ class Team {
     } while (strides && first < rows);
   }
 
-  // All members get the same bits. Every thread of the block must make the call.
+  // Every thread of the block must make these calls. All members get the same bits.
   WB_VERB float sum(float value) { return reduce(value, false); }
   WB_VERB float largest(float value) { return reduce(value, true); }
+  WB_VERB float largest_in_warp(float value) const { return in_warp(value, true, size); }
+
+  // What makes a softmax of exponentials that were each taken relative to their warp's `largest`,
+  // given the thread's `total` of them. That takes one barrier, where a common largest takes two.
+  WB_OUTLINED float softmax_factor(float largest, float total) {
+    float own = 1.f;
+    total = in_warp(total, false, size);
+    if (size > 32) {
+      const float* parts = share(largest, total);
+      const int warps = size / 32, width = warps > 8 ? 16 : warps > 4 ? 8 : warps > 2 ? 4 : 2;
+      const int warp = threadIdx.x % width;
+      const float theirs = warp < warps ? parts[warp] : never();
+      const float their_total = warp < warps ? parts[MAX_WARPS + warp] : 0.f;
+      float overall = warp_largest(theirs);
+      if (overall == never()) overall = 0.f;
+      total = in_warp(their_total * fast_exp(theirs - overall), false, width);
+      own = fast_exp(largest - overall);
+    }
+    return total == 0.f ? 0.f : own * fast_reciprocal(total);
+  }
 
  private:
-  int lanes;
+  static constexpr int MAX_WARPS = 16;
   u32 round = 0;
 
   WB_VERB static float in_warp(float value, bool is_max, int width) {
+    if (is_max && width >= 32) return warp_largest(value);
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) {
       if (distance >= width) continue;
@@ -43,17 +66,30 @@ class Team {
     return value;
   }
 
-  // Rounds alternate between two rows: a warp writes round n + 2 only after the barrier of round
-  // n + 1, by when all have read round n.
-  WB_OUTLINED float reduce(float value, bool is_max) {
-    value = in_warp(value, is_max, lanes ? lanes : 32);
-    if (lanes) return value;
-    __shared__ float of_warps[2][16];
+  // Every warp's `first`, then every warp's `second`. Rounds alternate between two rows: a warp
+  // writes round n + 2 only after the barrier of round n + 1, by when all have read round n.
+  WB_VERB const float* share(float first, float second) {
+    __shared__ __align__(16) float of_warps[2][2 * MAX_WARPS];
     float* row = of_warps[round++ % 2];
-    if (threadIdx.x % 32 == 0) row[threadIdx.x / 32] = value;
+    if (threadIdx.x % 32 == 0)
+      row[threadIdx.x / 32] = first, row[MAX_WARPS + threadIdx.x / 32] = second;
     __syncthreads();  // every warp's part is written before any is read
-    const int warp = threadIdx.x % 16;
-    return in_warp(warp < blockDim.x / 32 ? row[warp] : is_max ? value : 0.f, is_max, 16);
+    return row;
+  }
+
+  WB_OUTLINED float reduce(float value, bool is_max) {
+    value = in_warp(value, is_max, size);
+    if (size <= 32) return value;
+    const float* shared = share(value, 0.f);
+    const int warps = size / 32;
+    if (is_max) return warp_largest(shared[min(int(threadIdx.x % 32), warps - 1)]);
+    // Each thread adds them all, which is sooner done than more shuffles.
+    float parts[4] = {shared[0], shared[1], warps > 2 ? shared[2] : 0.f,
+                      warps > 3 ? shared[3] : 0.f};
+#pragma unroll
+    for (int warp = 4; warp < MAX_WARPS; ++warp)
+      if (warp < warps) parts[warp % 4] += shared[warp];
+    return (parts[0] + parts[1]) + (parts[2] + parts[3]);
   }
 };
 
@@ -65,7 +101,7 @@ class Row {
 
   WB_VERB Row(const Team& team, int width, int items, bool fits, bool whole)
       : own(team.member() * CHUNK),
-        span(team.size() * CHUNK),
+        span(team.size * CHUNK),
         width(width),
         items(items),
         fits(fits),

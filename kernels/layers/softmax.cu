@@ -8,28 +8,31 @@
 using namespace wb::layers;
 
 __global__ void __launch_bounds__(512, 2)
-    softmax(const void* x, const void* mask, const void* bias, void* out, const float* slopes,
-            unsigned rows, int width, unsigned heads, unsigned queries, long mask_batch,
-            long mask_head, long mask_query, long bias_batch, long bias_head, long bias_query,
-            float scale, bool has_slopes, long types, bool whole, int lanes, int items, bool fits,
-            bool strides) {
+    softmax(wb::Start start, const void* x, const void* mask, const void* bias, void* out,
+            const float* slopes, unsigned rows, int width, unsigned heads, unsigned queries,
+            long mask_batch, long mask_head, long mask_query, long bias_batch, long bias_head,
+            long bias_query, float scale, bool has_slopes, long types, bool whole, int team_size,
+            int items, bool fits, bool strides) {
   Typed typed{types, whole};
   const Array input = typed(x), masks = typed(mask), biases = typed(bias), output = typed(out);
-  const float never = __uint_as_float(0xff800000);  // minus infinity
 
-  Team team(lanes);
+  Team team(team_size);
   team.each_row(rows, strides, [&](unsigned index) WB_LAMBDA {
     // Neighbouring teams take one query's heads, so their mask is read from memory once.
     const unsigned head = index % heads, query = index / heads % queries,
                    batch = index / heads / queries;
     const long first = long((batch * heads + head) * queries + query) * width;
-    const float slope = has_slopes ? slopes[head] : 0.f;
+    const long first_kept = batch * mask_batch + head * mask_head + query * mask_query;
+    const long first_added = batch * bias_batch + head * bias_head + query * bias_query;
     Row row(team, index < rows ? width : 0, items, fits, whole);
+    start.wait(first + row.column(0), row.count(0), masks ? first_kept : 0,
+               biases ? first_added : 0, x, out, __float_as_uint(scale));
+    const float slope = has_slopes ? slopes[head] : 0.f;
     const auto load = [&]() WB_LAMBDA {
       Bits own[MAX_ITEMS], kept[MAX_ITEMS], added[MAX_ITEMS];
       row.fetch(input, own, first);
-      row.fetch(masks, kept, batch * mask_batch + head * mask_head + query * mask_query);
-      row.fetch(biases, added, batch * bias_batch + head * bias_head + query * bias_query);
+      row.fetch(masks, kept, first_kept);
+      row.fetch(biases, added, first_added);
       each_item(items, [&](int i) WB_LAMBDA {
         input.widen(own[i], row.values[i]);
         const float distance = row.column(i) - (width - int(queries - query));
@@ -39,29 +42,28 @@ __global__ void __launch_bounds__(512, 2)
         });
         row.combine(i, biases, added[i], [](float a, float b) WB_LAMBDA { return a + b; });
         row.combine(i, masks, kept[i],
-                    [&](float a, float keep) WB_LAMBDA { return keep != 0.f ? a : never; });
+                    [&](float a, float keep) WB_LAMBDA { return keep != 0.f ? a : never(); });
         each_element([&](int j) WB_LAMBDA {
-          if (!row.has(i, j)) row.values[i][j] = never;
+          if (!row.has(i, j)) row.values[i][j] = never();
         });
       });
     };
 
-    float largest = never, total = 0.f;
+    float largest = never(), total = 0.f;
     row.pass(load, [&](int i) WB_LAMBDA {
       each_element([&](int j) WB_LAMBDA { largest = fmaxf(largest, row.values[i][j]); });
     });
-    largest = team.largest(largest);
-    if (largest == never) largest = 0.f;
+    largest = team.largest_in_warp(largest);
+    const float base = largest == never() ? 0.f : largest;
     const auto exponentiate = [&](int i) WB_LAMBDA {
       each_element([&](int j)
-                       WB_LAMBDA { row.values[i][j] = wb::fast_exp(row.values[i][j] - largest); });
+                       WB_LAMBDA { row.values[i][j] = wb::fast_exp(row.values[i][j] - base); });
     };
     row.pass(load, [&](int i) WB_LAMBDA {
       exponentiate(i);
       each_element([&](int j) WB_LAMBDA { total += row.values[i][j]; });
     });
-    total = team.sum(total);
-    const float factor = total == 0.f ? 0.f : wb::fast_reciprocal(total);
+    const float factor = team.softmax_factor(largest, total);
     row.pass(load, [&](int i) WB_LAMBDA {
       if (!fits) exponentiate(i);
       row.store(i, output, first, factor);

@@ -20,7 +20,7 @@ _TYPES = (
 _MAX_ROWS = 2**31 - 1
 _BLOCK_THREADS = 128  # of a block that has many teams
 # The chunks that a thread takes when there is enough work to fill the GPU, as measured on an H200.
-BUSY_ITEMS = {"norm": 4, "quantize": 4, "softmax": 4, "activation": 2, "rope": 2}
+BUSY_ITEMS = {"norm": 2, "quantize": 4, "softmax": 4, "activation": 2, "rope": 2}
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Grid:
     threads: int
     items: int
     strides: bool  # whether blocks come back for more
-    lanes: int = 0
-    fits: bool = True
+    team_size: int
+    fits: bool
 
 
 def items_for(group: Group, kernel: str, chunks: int) -> int:
@@ -45,13 +45,12 @@ def team_grid(group: Group, rows: int, team: int, items: int, fits: bool = True)
     if rows > _MAX_ROWS:
         raise ResourceExhausted(f"A call takes at most {_MAX_ROWS} rows, not {rows}.")
     budget = group.budget()
-    lanes = 1 << (team - 1).bit_length() if team <= 32 else 0
-    threads = 32 * ceil_div(team, 32)
-    if lanes:
-        threads = min(_BLOCK_THREADS, budget.threads, 32 * ceil_div(rows * lanes, 32))
-    blocks = ceil_div(rows, threads // (lanes or threads))
+    threads = team = 32 * ceil_div(team, 32) if team > 32 else 1 << (team - 1).bit_length()
+    if team <= 32:
+        threads = min(_BLOCK_THREADS, budget.threads, 32 * ceil_div(rows * team, 32))
+    blocks = ceil_div(rows, threads // team)
     most = max(budget.multiprocessors * budget.threads**2 // threads, 1)  # hundreds of waves
-    return Grid(min(blocks, most), threads, items, blocks > most, lanes, fits)
+    return Grid(min(blocks, most), threads, items, blocks > most, team, fits)
 
 
 def row_grid(group: Group, kernel: str, rows: int, width: int) -> Grid:
@@ -83,7 +82,7 @@ def launch(
     )
     types = sum(_TYPES.index(x[0].dtype) << 4 * place for place, x in enumerate(arrays) if x)
     fixed = {**constants, "types": types, "whole": whole, "items": grid.items}
-    fixed |= {"strides": grid.strides, "lanes": grid.lanes, "fits": grid.fits}
+    fixed |= {"strides": grid.strides, "team_size": grid.team_size, "fits": grid.fits}
 
     def plan() -> Plan:
         variant = kernel.variant(group, grid.threads, constants=fixed)

@@ -139,8 +139,10 @@ class Source:
             )
         self._bounds = head[1] or head[2] or "1024"
         declarations = [" ".join(part.split()) for part in head[4].split(",")]
-        context = re.match(r"(?:const )?(?:wb::)?(Comm|Launch)\b", declarations[0])
-        self.context = context[1].lower() if context else "alone"
+        context = re.match(r"(?:const )?(?:wb::)?(Comm|Launch|Start)\b", declarations[0])
+        self._runner = context[1].lower().replace("start", "launch") if context else "alone"
+        # A kernel that takes a wb::Start is alone too, although it is run like one with a Launch.
+        self.context = "alone" if context and context[1] == "Start" else self._runner
         self.parameters = tuple(
             self._parse(part) for part in declarations[bool(context) :] if part not in ("", "void")
         )
@@ -191,7 +193,7 @@ class Source:
                 lines.append(f"using {name} = {C_TYPES[value][0]};")
             else:
                 lines.append(f"constexpr auto {name} = {int(value)};")
-        arguments = [] if self.context == "alone" else ["context"]
+        arguments = [] if self._runner == "alone" else ["context"]
         for index, parameter in enumerate(self.parameters):
             known = constants.get(parameter.name)
             word = f"arguments[{index}]" if known is None else str(int(known))
@@ -201,7 +203,7 @@ class Source:
             adapt(self._as_device_function(), self.file, self.first_line),
             f'#line {self.line} "{self.file}"',
             f"WB_ENTRY(wb_{self.name}, {' '.join(self._bounds.split())}) {{ "
-            f"wb::detail::run_{self.context}(parameters, wb::Site(), "
+            f"wb::detail::run_{self._runner}(parameters, wb::Site(), "
             "[](auto& context, const wb::u64* arguments) WB_LAMBDA { "
             f"::{self.name}({', '.join(arguments)}); }}); }}\n",
         ]
