@@ -17,12 +17,14 @@ from workbench.runtime import overlap, tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors
 
 MAX_TENSORS = 16
 Columns = list[list[Tensor]]  # by place in the tuple, then by local rank
 
 
+@repeatable
 def all_gather(
     group: Group,
     x: Tensors,
@@ -54,6 +56,7 @@ def all_gather(
     return _run(group, "all_gather", ALL_GATHER, x, inputs, outputs, parts, async_op, kernel)
 
 
+@repeatable
 def broadcast(
     group: Group, x: Tensors, *, root: int = 0, async_op: bool = False, kernel: Kernel | None = None
 ) -> Any:
@@ -65,6 +68,7 @@ def broadcast(
     return _run(group, "broadcast", BROADCAST, x, inputs, inputs, parts, async_op, kernel, root)
 
 
+@repeatable
 def all_to_all(
     group: Group,
     x: Tensors,

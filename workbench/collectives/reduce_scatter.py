@@ -8,9 +8,11 @@ from workbench.runtime import overlap, tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors
 
 
+@repeatable
 def reduce_scatter(
     group: Group,
     x: Tensors,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from workbench.runtime.backend import Variant, Window
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group
+
+LAUNCHED: ContextVar[list[Call] | None] = ContextVar("launched", default=None)  # see repeat.py
 
 
 @dataclass(eq=False)
@@ -41,10 +44,7 @@ class Plan:
         group, world = self.group, self.group.world
         delays = [world.delays.get(rank, 0.0) for rank in world.ranks_here]
         present = [index for index, delay in enumerate(delays) if delay != math.inf]
-        workspace = None
-        if self.workspace_bytes:
-            workspace = group.workspace(self.workspace_name, self.workspace_bytes)
-        marks = None
+        workspace, marks = self.workspace(), None
         if world.recording is not None:
             if len(present) < len(delays):
                 raise InvalidArgument("A timeline cannot be recorded while a rank is withheld.")
@@ -53,7 +53,17 @@ class Plan:
             )
         columns = [each if type(each) is list else [each] * len(delays) for each in arguments]
         windows = group.header, workspace, registered
-        world.backend.submit(Call(self, columns, *windows, present, delays, marks))
+        self.submit(Call(self, columns, *windows, present, delays, marks, {}))
+
+    def workspace(self) -> Window | None:
+        nbytes = self.workspace_bytes
+        return self.group.workspace(self.workspace_name, nbytes) if nbytes else None
+
+    def submit(self, call: Call) -> None:
+        world = self.group.world
+        if (launched := LAUNCHED.get()) is not None:
+            launched.append(call)
+        world.backend.submit(call)
         if world.backend.name == "cpu":  # it has run, so there is no reason to raise later
             world.raise_if_failed()
 
@@ -61,16 +71,23 @@ class Plan:
 @dataclass(eq=False, slots=True)
 class Call:
     plan: Plan
-    arguments: list[list[Any]]  # by parameter, then by local rank
+    arguments: Iterable[list[Any]]  # by parameter, then by local rank
     header: Window
     workspace: Window | None
     registered: Window | None
     present: list[int]  # the local ranks that are not withheld
     delays: list[float]
     marks: list[Tensor] | None
+    packed: dict[tuple[int, ...], bytes]  # shared with the calls that repeat this one
 
     def pack(self, indexes: Sequence[int], world_slots: int, has_room: bool) -> bytes:
         """The parameters of one launch, which hosts the local ranks `indexes`."""
+        key = world_slots, has_room, *indexes
+        if (parameters := self.packed.get(key)) is None:
+            parameters = self.packed[key] = self._pack(indexes, world_slots, has_room)
+        return parameters
+
+    def _pack(self, indexes: Sequence[int], world_slots: int, has_room: bool) -> bytes:
         plan, group, world = self.plan, self.plan.group, self.plan.group.world
         words = [
             group.size,
@@ -85,9 +102,10 @@ class Call:
             own = [window.nbytes, window.multicast, *window.bases] if window else []
             words += own + [0] * (2 + world_slots - len(own))
         parts = [struct.pack(f"<{len(words)}Q", *words)]
+        columns = list(self.arguments)
         for index in indexes:
             rank = group.local_ranks[index]
-            values = [column[index] for column in self.arguments]
+            values = [column[index] for column in columns]
             for place in plan.lists:
                 items = values[place]
                 values[place] = len(values) | len(items) << 32
