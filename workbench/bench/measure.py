@@ -76,13 +76,8 @@ def _time(
     interleave([*(timed for *_, timed in timing), *all_floors.values()], method.samples)
     for contender, row, setting, timed in timing:
         row |= {name: floor.median for name, floor in all_floors.items()}
-        # One that works in place has been feeding on its own results.
-        fed = any(
-            not all(map(torch.equal, x, trial.inputs[k])) for k, x in setting.own_inputs.items()
-        )
-        wrong = None if fed else first_difference(timed.result, trial.expected, contender.tolerance)
-        if wrong := _anywhere(trial.world, wrong):
-            row |= {"correct": False, "note": f"After repeated calls: {wrong}"}
+        if wrong := wrong_after_timing(trial, setting, contender, timed):
+            row |= {"correct": False, "note": wrong}
         else:
             row |= _figures(trial, timed, method.mode)
 
@@ -101,6 +96,32 @@ def _read_clocks(
         interleave([floor], method.samples)
         figures["copy_floor_us"] = floor.median
     row |= {"mode": "in-kernel", "streams": "one", **figures}
+
+
+def first_fault(trial: Trial, setting: Setting, contender: Contender) -> str | None:
+    """Make one call, and say what is wrong with it in any process."""
+    world = trial.world
+    world.meet(f"checking {contender.name}")
+    try:
+        result = setting.run()
+        world.synchronize()
+        wrong = _anywhere(world, first_difference(result, trial.expected, contender.tolerance))
+    except (CollectiveTimeout, KernelFault) as error:
+        return _recover(world, error)
+    if contender.peer:  # its settings share their outputs, and each must write them itself
+        for tensor in (tensor for output in result for tensor in output):
+            tensor.fill_(math.nan if tensor.is_floating_point() else -1)
+    return wrong
+
+
+def wrong_after_timing(
+    trial: Trial, setting: Setting, contender: Contender, timed: Timed
+) -> str | None:
+    # One that works in place has been feeding on its own results.
+    fed = any(not all(map(torch.equal, x, trial.inputs[k])) for k, x in setting.own_inputs.items())
+    wrong = None if fed else first_difference(timed.result, trial.expected, contender.tolerance)
+    wrong = _anywhere(trial.world, wrong)
+    return wrong and f"After repeated calls: {wrong}"
 
 
 def _anywhere(world: World, wrong: str | None) -> str | None:
@@ -131,14 +152,7 @@ def _right_settings(trial: Trial, contender: Contender, row: Row) -> list[Settin
     for setting in contender.settings(trial):
         if world.topology == "emulated":
             world.traffic.clear()
-        world.meet(f"checking {contender.name}")
-        try:
-            result = setting.run()
-            world.synchronize()
-            wrong = _anywhere(world, first_difference(result, trial.expected, contender.tolerance))
-        except (CollectiveTimeout, KernelFault) as error:
-            wrong = _recover(world, error)
-        if wrong:
+        if wrong := first_fault(trial, setting, contender):
             row["note"] = wrong
             continue
         right.append(setting)
@@ -153,9 +167,6 @@ def _right_settings(trial: Trial, contender: Contender, row: Row) -> list[Settin
             row |= dict(
                 zip(("wire_bytes", "messages", "hops"), np.max(everywhere, 0).tolist(), strict=True)
             )
-        if contender.peer:  # its settings share their outputs, and each must write them itself
-            for tensor in (tensor for output in result for tensor in output):
-                tensor.fill_(math.nan if tensor.is_floating_point() else -1)
     row["correct"] = bool(right)
     return right
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.bench.results import MAX_FILE_BYTES, read_text, to_table
+from workbench.bench.results import MAX_FILE_BYTES, to_table
 from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.files import read_text
 
 # Whether it reduces, has a root and counts one rank's share; then k in busbw = algbw k(n-1)/n,
 # or 0 where the two are equal.
@@ -31,7 +32,8 @@ _OPERATIONS = {
 _SPELLINGS = {name.replace("_", ""): name for name in _OPERATIONS}
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _DTYPES |= {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
-# The older `error` column is a distance, which rounding may add this much to for each peer.
+# The older `error` column is a distance, which rounding may add this much to for each peer
+# (DeltaMaxValue in nccl-tests). The oldest releases allow more in float16, so an OK counts too.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-12}
 _FIGURES = {"time": "latency_us", "algbw": "algbw", "busbw": "busbw"}
 _LONGEST_LINE = 2000
@@ -112,7 +114,9 @@ def read_nccl_tests(
             continue
         number = records[-1]["run"] + 1 if records else 0
         where = f"{path}, run {number}"
-        operation, size = _identify(run, experiment and _spell(experiment), ranks, where, notes)
+        operation, size = _identify(
+            run, experiment and spell_operation(experiment), ranks, where, notes
+        )
         device = ", ".join(dict.fromkeys(name for _, name in run.devices.values())) or "unknown"
         head = {"experiment": operation, "contender": name or run.contender}
         tail = {"device": device, "topology": run.topology, "run": number}
@@ -130,7 +134,7 @@ def read_nccl_tests(
     return to_table(records)
 
 
-def _spell(name: str) -> str:
+def spell_operation(name: str) -> str:
     name = name.lower().removesuffix("_perf")
     return _SPELLINGS.get(name.replace("_", "").replace("-", ""), name)
 
@@ -159,7 +163,7 @@ def _split_runs(text: str) -> Iterator[_Run]:
             elif run.stage == _ORDER.index("row"):
                 _continue_row(run, line.split(), bool(message))
             elif "concluded" not in line:
-                binaries.update(map(_spell, _BINARY.findall(line)))
+                binaries.update(map(spell_operation, _BINARY.findall(line)))
             continue
         stage = _ORDER.index(part)
         repeats = stage == run.stage and part not in ("rank", "row", "footer")
@@ -170,7 +174,7 @@ def _split_runs(text: str) -> Iterator[_Run]:
         if part != "footer":
             run.binaries, binaries = run.binaries | binaries, set()
         if part == "title":
-            run.title = _spell(found[1])
+            run.title = spell_operation(found[1])
         elif part == "rank":
             run.devices[int(found[1])] = (found[2], found[3] or "unknown")
         elif part == "places":

@@ -15,6 +15,7 @@ import torch
 from workbench.experiments import flashinfer_library
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.files import REFERENCE_RESULTS, kernel_source_hash, read_text, write_text
+from workbench.runtime.tuning import current_checksum
 
 FORMAT, VERSION = "collective-workbench results", 1
 MAX_FILE_BYTES = 256 << 20
@@ -44,6 +45,7 @@ def describe_environment() -> dict[str, Any]:
         "date": datetime.date.today().isoformat(),
         "versions": versions,
         "kernel_source_hash": kernel_source_hash(),
+        "tuning": current_checksum(),
     }
 
 
@@ -60,14 +62,17 @@ def save_results(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     if missing := [column for column in COLUMNS if column not in table]:
         raise InvalidArgument(f"The table is not a sweep: it lacks {', '.join(missing)}.")
     if path.suffix.lower() == ".csv":
-        flat = table.drop(columns="samples_us", errors="ignore").map(_as_cell)
-        write_text(path, flat.to_csv(index=False))
+        write_text(path, as_csv(table))
         return
     head = {"format": FORMAT, "version": VERSION}
     head |= {key: table.attrs.get(key, {}) for key in ("environment", "skipped")}
     rows = json.loads(table.to_json(orient="records", double_precision=15))
     lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)  # a row a line
     write_text(path, f'{json.dumps(head, indent=1)[:-2]},\n "rows": [\n{lines}\n]}}\n')
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    return str(table.drop(columns="samples_us", errors="ignore").map(_as_cell).to_csv(index=False))
 
 
 def _as_cell(value: object) -> object:

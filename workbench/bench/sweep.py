@@ -16,13 +16,13 @@ from workbench.bench.timer import MODES
 from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
 from workbench.experiments.record import Contender, Experiment, Point
+from workbench.runtime.backend import MAX_RANK_STREAMS
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.world import World, resolve_backend
 
 MAX_EMULATED_BYTES = 1 << 30  # of one message, over all ranks
-_MAX_RANK_STREAMS = 8
 
 
 def sweep(
@@ -55,16 +55,12 @@ def sweep(
     record = find_experiment(experiment)
     require_choice("mode", mode, MODES)
     require_choice("streams", streams, ("auto", "one", "per-rank"))
-    if world is not None:
-        if not isinstance(world, World):
-            raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
-        parameters.setdefault("ranks", world.size)
-    backend = resolve_backend(backend) if world is None else world.backend.name
+    backend = where_to_run(world, backend, parameters)
     if world is not None and world.processes.size > 1:
         streams = "one"  # each process has one rank, and its own stream
     chosen, skipped = _choose(record, contenders, backend, streams)
     implied = record.defaults_for(contender.entry for contender in chosen)
-    points = _grid(record, implied | parameters, world, backend)
+    points = checked_grid(record, implied | parameters, world, backend)
     with_peers = any(contender.peer for contender in chosen)
     seed, samples = require_integer("seed", seed, 0), require_integer("samples", samples, 1, 10_000)
 
@@ -80,7 +76,7 @@ def sweep(
     rows: list[Row] = []
     with progress_bar(record.name, len(points), progress) as advance:
         for ranks, same_ranks in groupby(points, key=lambda point: point["ranks"]):
-            per_rank = streams == "per-rank" or (with_peers and ranks <= _MAX_RANK_STREAMS)
+            per_rank = streams == "per-rank" or (with_peers and ranks <= MAX_RANK_STREAMS)
             method = Method(mode, per_rank, samples, *counts)
             own = nullcontext(world) if world else World(ranks, backend=backend, seed=seed)
             with own as running:
@@ -93,7 +89,17 @@ def sweep(
     return table
 
 
-def _grid(
+def where_to_run(world: World | None, backend: str, parameters: dict[str, object]) -> str:
+    """The backend's name. A world settles it, and gives `parameters` their default ranks."""
+    if world is None:
+        return resolve_backend(backend)
+    if not isinstance(world, World):
+        raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
+    parameters.setdefault("ranks", world.size)
+    return world.backend.name
+
+
+def checked_grid(
     record: Experiment, parameters: Mapping[str, object], world: World | None, backend: str
 ) -> list[Point]:
     points = record.grid(parameters)

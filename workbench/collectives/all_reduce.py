@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.collectives import distributed, reduction_plan
+from workbench.collectives import distributed, reduction_plan, sum_plan
 from workbench.collectives.sum_config import PACK_BYTES
 from workbench.collectives.sum_plan import Problem, plan_pieces
 from workbench.runtime import overlap, tensors
 from workbench.runtime.errors import InvalidArgument, NotForThisKernel
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.registered import find_registration
+from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors
 
-ALGORITHMS = ("auto", "oneshot", "twoshot")
+ALGORITHMS = ("auto", *sum_plan.ALGORITHMS)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -26,6 +28,7 @@ class Normed(NamedTuple):
     new_residual: Tensors
 
 
+@repeatable
 def all_reduce(
     group: Group,
     x: Tensors,
@@ -56,9 +59,9 @@ def all_reduce(
     if kernel is not None:
         general = isinstance(kernel, Kernel) and kernel.original in reduction_plan.KERNELS
     else:
-        # Steps win earlier, but from here on their buffer is small beside the message.
-        large = inputs[0].nbytes >= group.staging_bytes() // 4
-        general = algorithm == "staged" or (algorithm == "auto" and large)
+        if algorithm == "auto" and _goes_in_steps(group, outputs, is_float_sum):
+            algorithm = "staged"
+        general = algorithm == "staged"
 
     if kernel is not None and not general and not is_float_sum:
         raise NotForThisKernel("One-shot and two-shot take only sums of 16- and 32-bit floats.")
@@ -74,6 +77,19 @@ def all_reduce(
     return overlap.run(group, async_op, launch, tensors.like_input(outputs, x), inputs, outputs)
 
 
+def _goes_in_steps(group: Group, out: list[Tensor], is_float_sum: bool) -> bool:
+    dtype, elements = out[0].dtype, out[0].numel()
+    # Steps win earlier, but from here on their buffer is small beside the message.
+    large = out[0].nbytes >= group.staging_bytes() // 4
+    # Tuning times plain outputs, and steps are faster into registered ones.
+    if not is_float_sum or (large and find_registration(group.world, out)):
+        return large
+    problem = Problem("all_reduce", "auto", elements, None, dtype, dtype, True, None)
+    chosen = group.planned(("tuned", problem), lambda: sum_plan.tuned(group, problem))
+    return chosen["algorithm"] == "staged" if chosen else large
+
+
+@repeatable
 def all_reduce_rmsnorm(
     group: Group,
     x: Tensors,

@@ -1,9 +1,12 @@
 """Chooses how a one-shot or two-shot all-reduce is laid over the GPU.
 
 The rules come from a sweep of shapes on an H200 (bf16, hidden 7168, 2 to 8 ranks sharing it).
+Elsewhere `wb.tune` may find better among the layouts that this module also lists.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from workbench.runtime.backend import Budget
 from workbench.runtime.tensors import ceil_div
@@ -67,3 +70,33 @@ def for_flat(algorithm: str, packs: int, budget: Budget) -> Config:
     held = 2 if each > (budget.threads // 2 if algorithm == "twoshot" else budget.threads) else 1
     threads = _whole_warps(max(ceil_div(each, held), 2 * RUN), budget)
     return Config(algorithm, held, threads, 1, budget.multiprocessors)
+
+
+def layouts_for_rows(algorithm: str, rows: int, row_packs: int, budget: Budget) -> Iterator[Config]:
+    """Those worth timing: a row is one tile, and no warp is idle."""
+    narrowest = ceil_div(row_packs, 2 * budget.threads)
+    for cluster, packs in product((1, 2, 4, 8), (1, 2, 4)):
+        needed = ceil_div(row_packs, cluster * packs)
+        # With many rows there is nothing to gain from spreading each.
+        spreads = cluster <= 2 * narrowest or cluster * rows <= 4 * budget.multiprocessors
+        busy = needed >= RUN or cluster * packs == 1
+        if spreads and busy and cluster <= budget.cluster and needed <= budget.threads:
+            yield from _grids(algorithm, packs, _whole_warps(needed, budget), cluster, budget)
+
+
+def layouts_for_flat(algorithm: str, packs: int, budget: Budget) -> Iterator[Config]:
+    """Those whose tile is within a factor of 4 of the default's."""
+    usual = for_flat(algorithm, packs, budget).tile_packs
+    for held, threads in product((1, 2, 4), (64, 128, 256, 512)):
+        busy = held == 1 or held * threads <= packs
+        if busy and threads <= budget.threads and usual <= 4 * held * threads <= 16 * usual:
+            yield from _grids(algorithm, held, threads, 1, budget)
+
+
+def _grids(
+    algorithm: str, packs: int, threads: int, cluster: int, budget: Budget
+) -> Iterator[Config]:
+    for stacked in (1, 2, 4):  # blocks on a multiprocessor
+        clusters = stacked * budget.multiprocessors // cluster
+        if clusters and stacked * threads <= 2 * budget.threads:
+            yield Config(algorithm, packs, threads, cluster, clusters)

@@ -1,7 +1,7 @@
 """Plans the launches of a one-shot or two-shot all-reduce."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
 from workbench.runtime.tensors import ceil_div, dtype_name
+from workbench.runtime.tuning import Configuration
 
+ALGORITHMS = ("oneshot", "twoshot")
 ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS = range(3)  # kernels/collectives/tiles.cuh
 
 
@@ -45,12 +47,23 @@ class Piece:
         return [each.view(-1)[self.start : self.start + self.elements] for each in tensors]
 
 
-def plan_pieces(group: Group, problem: Problem, config: Config | None = None) -> list[Piece]:
+def tuned(group: Group, problem: Problem) -> Configuration:
+    """What `wb.tune` found for `auto`."""
+    shape: dict[str, int | str] = {"dtype": dtype_name(problem.dtype)}
+    if problem.hidden is not None:
+        shape |= {"hidden": problem.hidden, "weight": dtype_name(problem.weight_dtype)}
+    size = problem.elements // (problem.hidden or 1)
+    return group.world.tuning.choose(group, problem.operation, size, **shape)
+
+
+def plan_pieces(group: Group, problem: Problem) -> list[Piece]:
     """As few launches as the workspace's bounds allow, of nearly equal size."""
     per_pack = PACK_BYTES // problem.dtype.itemsize
     unit = problem.hidden or per_pack  # pieces end between rows
     units, unit_packs = ceil_div(problem.elements, unit), ceil_div(unit, per_pack)
-    algorithm = problem.algorithm
+    chosen: Any = tuned(group, problem) if problem.algorithm == "auto" else {}
+    algorithm = chosen.get("algorithm", problem.algorithm)
+    layout = Config(**chosen) if "threads" in chosen else None
     if algorithm == "auto":
         algorithm = sum_config.choose_algorithm(group.size, units * unit_packs)
 
@@ -68,67 +81,104 @@ def plan_pieces(group: Group, problem: Problem, config: Config | None = None) ->
         )
     step = ceil_div(units, ceil_div(units, most)) * unit if units else 1
     return [
-        _plan_piece(group, problem, algorithm, start, min(step, problem.elements - start), config)
+        _plan_piece(group, problem, algorithm, start, min(step, problem.elements - start), layout)
         for start in range(0, max(problem.elements, 1), step)
     ]
 
 
-def _plan_piece(
-    group: Group, problem: Problem, algorithm: str, start: int, elements: int, config: Config | None
-) -> Piece:
-    per_pack = PACK_BYTES // problem.dtype.itemsize
-    fused = problem.hidden is not None
-    kernel = problem.kernel or Kernel.builtin(algorithm)
-    budget = group.budget()
-    # The multicast address reaches the whole world.
-    multicast = bool(group.header.multicast) and group.size == group.world.size
-    while True:
+def configurations(group: Group, problem: Problem) -> list[Configuration]:
+    """What `wb.tune` tries: each algorithm under the default rules, and in other layouts."""
+    per_pack, budget = PACK_BYTES // problem.dtype.itemsize, group.budget()
+    layouts: list[Config] = []
+    for algorithm in ALGORITHMS:
         if problem.hidden is None:
-            packs = ceil_div(elements, per_pack)
-            chosen = config or sum_config.for_flat(algorithm, packs, budget)
-            row_packs = chosen.tile_packs
-            hidden, rows = row_packs * per_pack, ceil_div(packs, row_packs)
+            packs = ceil_div(problem.elements, per_pack)
+            layouts += sum_config.layouts_for_flat(algorithm, packs, budget)
         else:
-            hidden, rows = problem.hidden, elements // problem.hidden
-            row_packs = ceil_div(hidden, per_pack)
-            packs = rows * row_packs
-            chosen = config or sum_config.for_rows(
-                algorithm, group.size, max(rows, 1), row_packs, budget
-            )
-        clusters = max(min(rows, chosen.clusters), 1)
-        walk = ONE_TILE if rows <= clusters else ONE_TILE_A_ROW
-        walk = WIDE_ROWS if row_packs > chosen.tile_packs else walk
+            rows, row_packs = problem.elements // problem.hidden, ceil_div(problem.hidden, per_pack)
+            layouts += sum_config.layouts_for_rows(algorithm, rows, row_packs, budget)
+    grids = {each: _Grid(group, problem, problem.elements, each) for each in layouts}
+    with group.world.processes.busy():
+        group.world.backend.compile_ahead([v for g in grids.values() for v in g.variants.values()])
+    # Layouts that differ only in clusters which have no row, or no room, are one.
+    distinct = dict.fromkeys(
+        replace(each, clusters=min(grid.clusters, grid.resident_blocks() // each.cluster))
+        for each, grid in grids.items()
+    )
+    named: list[Configuration] = [{"algorithm": algorithm} for algorithm in ALGORITHMS]
+    return named + [asdict(each) for each in distinct if each.clusters]
+
+
+class _Grid:
+    """How a configuration covers `elements`, and the kernel for that."""
+
+    def __init__(self, group: Group, problem: Problem, elements: int, config: Config) -> None:
+        self._group, self.config = group, config
+        per_pack = PACK_BYTES // problem.dtype.itemsize
+        self.hidden = problem.hidden or config.tile_packs * per_pack
+        rows, row_packs = ceil_div(elements, self.hidden), ceil_div(self.hidden, per_pack)
+        self.packs = rows * row_packs if problem.hidden else ceil_div(elements, per_pack)
+        self.clusters = max(min(rows, config.clusters), 1)
+        self.blocks = self.clusters * config.cluster
+        walk = ONE_TILE if rows <= self.clusters else ONE_TILE_A_ROW
+        self.walk = WIDE_ROWS if row_packs > config.tile_packs else walk
+        self.fused = problem.hidden is not None
+        # The multicast address reaches the whole world.
+        self.multicast = bool(group.header.multicast) and group.size == group.world.size
+        self.kernel = problem.kernel or Kernel.builtin(config.algorithm)
+        constants = {"walk": self.walk, "fused": self.fused, "multicast": self.multicast}
         # Other processes may have other alignments. All compile both, and agree on the grid.
-        variants = {
-            aligned: kernel.variant(
+        self.variants = {
+            aligned: self.kernel.variant(
                 group,
-                chosen.threads,
-                chosen.cluster,
-                {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": chosen.packs},
-                {"walk": walk, "aligned": aligned, "fused": fused, "multicast": multicast},
+                config.threads,
+                config.cluster,
+                {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": config.packs},
+                constants | {"aligned": aligned},
             )
             for aligned in ((True, False) if group.world.processes.size > 1 else [problem.aligned])
         }
-        blocks, resident = (
-            clusters * chosen.cluster,
-            min(map(group.resident_blocks, variants.values())),
-        )
+
+    def resident_blocks(self) -> int:
+        return min(map(self._group.resident_blocks, self.variants.values()))
+
+
+def _choose_grid(
+    group: Group, problem: Problem, algorithm: str, elements: int, layout: Config | None
+) -> _Grid:
+    if layout is not None:
+        grid = _Grid(group, problem, elements, layout)
+        # Unaligned tensors take more registers than those that it was tuned on.
+        if grid.blocks <= grid.resident_blocks():
+            return grid
+    per_pack, budget = PACK_BYTES // problem.dtype.itemsize, group.budget()
+    while True:
+        if problem.hidden is None:
+            config = sum_config.for_flat(algorithm, ceil_div(elements, per_pack), budget)
+        else:
+            rows, row_packs = elements // problem.hidden, ceil_div(problem.hidden, per_pack)
+            config = sum_config.for_rows(algorithm, group.size, max(rows, 1), row_packs, budget)
+        grid = _Grid(group, problem, elements, config)
         # Clusters cannot span the GPU's partitions, so fewer may fit than the budget suggests.
-        if config or budget.multiprocessors == 1 or blocks <= resident:
-            break
+        if grid.blocks <= grid.resident_blocks() or budget.multiprocessors == 1:
+            return grid
         budget = replace(budget, multiprocessors=budget.multiprocessors - 1)
 
-    size = f"{problem.elements} elements" + (f" in rows of {hidden}" if fused else "")
-    plan = kernel.plan(
+
+def _plan_piece(
+    group: Group, problem: Problem, algorithm: str, start: int, elements: int, layout: Config | None
+) -> Piece:
+    grid = _choose_grid(group, problem, algorithm, elements, layout)
+    size = f"{problem.elements} elements" + (f" in rows of {grid.hidden}" if grid.fused else "")
+    plan = grid.kernel.plan(
         group,
-        variants[problem.aligned],
-        blocks,
-        workspace_bytes=sum_config.workspace_bytes(algorithm, group.size, max(packs, 1)),
+        grid.variants[problem.aligned],
+        grid.blocks,
+        workspace_bytes=sum_config.workspace_bytes(algorithm, group.size, max(grid.packs, 1)),
         workspace_name="sentinel",
         operation=problem.operation,
-        details=f"{size}, {dtype_name(problem.dtype)}, {algorithm}{', multicast' * multicast}",
+        details=f"{size}, {dtype_name(problem.dtype)}, {algorithm}{', multicast' * grid.multicast}",
     )
-    areas = (sum_config.term_packs(group.size, packs),) if algorithm == "twoshot" else ()
-    return Piece(
-        plan, chosen, start, elements, hidden, (walk, problem.aligned, fused, multicast, *areas)
-    )
+    areas = (sum_config.term_packs(group.size, grid.packs),) if algorithm == "twoshot" else ()
+    trailing = grid.walk, problem.aligned, grid.fused, grid.multicast, *areas
+    return Piece(plan, grid.config, start, elements, grid.hidden, trailing)

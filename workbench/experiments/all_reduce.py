@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workbench.collectives import reduction_plan, reference
+from workbench.collectives import reduction_plan, reference, sum_plan
 from workbench.collectives.all_reduce import all_reduce, all_reduce_rmsnorm
+from workbench.collectives.sum_config import PACK_BYTES
 from workbench.experiments import flashinfer, nccl
 from workbench.experiments.contenders import ours, ours_in_place, plain_torch
 from workbench.experiments.record import (
@@ -20,8 +21,10 @@ from workbench.experiments.record import (
     Experiment,
     PerRank,
     Point,
+    Trial,
     tensor_bytes,
 )
+from workbench.runtime.tuning import Configuration
 from workbench.runtime.world import World
 
 
@@ -93,6 +96,17 @@ def _is_float_sum(point: Point) -> bool:
     return point.get("op", "sum") == "sum" and point["dtype"] in FLOAT.choices
 
 
+def _configurations(trial: Trial) -> list[Configuration]:
+    x, fused = trial.inputs["x"][0], "weight" in trial.inputs
+    if not _is_float_sum(trial.point) or not x.numel():
+        return []
+    name, hidden = trial.experiment.name, x.shape[1] if fused else None
+    aligned = (hidden or x.numel()) * x.element_size() % PACK_BYTES == 0
+    problem = sum_plan.Problem(name, "auto", x.numel(), hidden, x.dtype, x.dtype, aligned, None)
+    found = sum_plan.configurations(trial.world, problem)
+    return found if fused else [{"algorithm": "staged"}, *found]
+
+
 _OURS = (
     ours("workbench"),
     ours("workbench/oneshot", algorithm="oneshot", applies=_is_float_sum),
@@ -132,6 +146,7 @@ EXPERIMENTS = (
             {"tokens": 1, "hidden": 33, "op": "max"},
             {"tokens": 25, "hidden": 4096, "op": "avg"},
         ),
+        configurations=_configurations,
     ),
     Experiment(
         name="all_reduce_rmsnorm",
@@ -147,5 +162,6 @@ EXPERIMENTS = (
         positional=("x", "weight"),
         kernels=("oneshot", "twoshot"),
         check_points=_CHECK_POINTS,
+        configurations=_configurations,
     ),
 )

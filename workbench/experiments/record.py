@@ -17,6 +17,7 @@ from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.source import C_TYPES
 from workbench.runtime.tensors import dtype_name, require_choice, require_integer
+from workbench.runtime.tuning import Configuration
 from workbench.runtime.world import MAX_RANKS, World
 
 Point = Mapping[str, Any]  # a value for each parameter
@@ -185,6 +186,8 @@ class Experiment:
     # For an operation that is not one call: our settings with an edit of one of its kernels.
     with_kernel: Callable[[Trial, Kernel], Sequence[Setting]] | None = None
     check_points: tuple[Point, ...] = ({},)  # a check makes these calls, one after the other
+    # What `wb.tune` tries. The operation gets each in turn from `world.tuning.choose`.
+    configurations: Callable[[Trial], Sequence[Configuration]] | None = None
 
     def with_model(self, values: Mapping[str, object]) -> dict[str, object]:
         """`values`, where `model` has become those of its sizes that are not given."""

@@ -11,7 +11,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,6 +50,26 @@ def tuning_file() -> Path:
     """Not in the cache, which may be deleted at any time."""
     default = platformdirs.user_data_path("workbench") / "tuning.json"
     return Path(os.environ.get(FILE_VARIABLE) or default).expanduser()
+
+
+@contextmanager
+def using(path: Path) -> Iterator[None]:
+    """Worlds made in the block, and child processes, take `path` for the tuning file."""
+    before, os.environ[FILE_VARIABLE] = os.environ.get(FILE_VARIABLE), str(path)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[FILE_VARIABLE]
+        else:
+            os.environ[FILE_VARIABLE] = before
+
+
+def current_checksum() -> str | None:
+    """Identifies the entries that a new world would use, if there are any."""
+    with suppress(InvalidArgument):
+        return _checksum(rows) if (rows := _read(tuning_file())) else None
+    return None
 
 
 class Tuning:
@@ -137,7 +157,7 @@ def _read(path: Path) -> list[dict[str, Any]]:
     except (json.JSONDecodeError, RecursionError) as error:
         raise InvalidArgument(f"The tuning file {path} is damaged ({error}).") from None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        problem = f'is none: its "format" is not "{FORMAT}"'
+        problem = f'is something else: its "format" is not "{FORMAT}"'
     elif stored.get("version") != VERSION:
         problem = f"has version {stored.get('version')!r}, and this release reads {VERSION}"
     elif stored.get("kernel_source_hash") != kernel_source_hash():

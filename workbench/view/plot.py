@@ -4,10 +4,13 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from workbench.bench.predict import ESTIMATE
 from workbench.bench.verdict import Verdict
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traffic import Traffic
+from workbench.view.comparison_plot import plot_comparison
+from workbench.view.estimate_plots import plot_estimates
 from workbench.view.rank_plots import plot_timeline, plot_traffic, plot_verdict
 from workbench.view.style import Plot
 from workbench.view.sweep_plot import plot_sweep
@@ -17,12 +20,17 @@ def plot(
     subject: pd.DataFrame | Timeline | Verdict | Traffic | Mapping[str, Traffic],
     metric: str | None = None,
 ) -> Plot:
-    """A matplotlib figure of a sweep, a timeline, a failed check or `world.traffic`.
+    """A matplotlib figure of a sweep, a comparison, estimates, a timeline, a failed check or
+    `world.traffic`.
 
     For a sweep, `metric` is `latency_us`, `busbw`, `algbw`, `wire_bytes` or `messages`; by
     default the first of these that it has.
     """
     if isinstance(subject, pd.DataFrame):
+        if "verdict" in subject:
+            return plot_comparison(subject)
+        if set(subject.get("topology", ())) == {ESTIMATE}:
+            return plot_estimates(subject, metric)
         return plot_sweep(subject, metric)
     if isinstance(subject, Timeline):
         return plot_timeline(subject)

@@ -114,6 +114,15 @@ def _name(key: str, value: object) -> str:
     return formats.get(key, "{}").format(shown)
 
 
+def size_axis(axes: Axes, sizes: pd.Series) -> None:
+    octaves = math.log2(sizes.max() / sizes.min())
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(LogLocator(base=2 ** max(math.ceil(octaves / 4), 1), numticks=99))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("message size")
+
+
 def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str]) -> None:
     def in_metric(rows: pd.DataFrame, column: str) -> pd.Series:
         return (
@@ -144,12 +153,7 @@ def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str])
             axes.plot(rows["bytes"], in_metric(rows, column), dashes, color="k", lw=1, label=label)
 
     sizes = FuncFormatter(lambda value, _: size_label(value))
-    octaves = math.log2(panel["bytes"].max() / panel["bytes"].min())
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_locator(LogLocator(base=2 ** max(math.ceil(octaves / 4), 1), numticks=99))
-    axes.xaxis.set_major_formatter(sizes)
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel("message size")
+    size_axis(axes, panel["bytes"])
     if panel[metric].min() > 0 and metric not in ("algbw", "busbw"):
         axes.set_yscale("log", base=2 if metric == "wire_bytes" else 10)
         if metric != "wire_bytes":

@@ -1,0 +1,143 @@
+"""The cost model's estimates, its fit and its errors."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+
+from workbench.bench.fabric import Fabric
+from workbench.bench.predict import MAX_VALIDATED_RANKS, crossovers
+from workbench.runtime.errors import ResourceExhausted
+from workbench.runtime.tensors import require_choice
+from workbench.view.style import Plot, colours, literal, size_label, tidy
+from workbench.view.sweep_plot import METRICS, size_axis
+
+_MAX_PANELS = 24
+_UNVALIDATED = f"Past {MAX_VALIDATED_RANKS} GPUs it is unvalidated."
+
+
+def _log_times(axes: Axes) -> None:
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def plot_estimates(table: pd.DataFrame, metric: str | None = None) -> Plot:
+    metric = metric or "latency_us"
+    require_choice("metric", metric, ("latency_us", "algbw", "busbw", "wire_bytes"))
+    table = table[table["bytes"] > 0]
+    keys = [key for key in ("device", "experiment") if table[key].nunique() > 1] + ["ranks"]
+    panels = list(table.groupby(keys))
+    if not 0 < len(panels) <= _MAX_PANELS:
+        raise ResourceExhausted(f"That is {len(panels)} panels; select 1 to {_MAX_PANELS}.")
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = Plot(max(3.7 * columns, 6.5) + 1.6, 2.9 * rows + 1.1)
+    grid = figure.subplots(rows, columns, squeeze=False, sharey=True).flatten()
+    # An algorithm has the colour of our kernel for it.
+    named = {name: f"workbench/{name}" if "shot" in name else name for name in table.contender}
+    palette = colours(list(named.values()))
+    for axes, (values, panel) in zip(grid, panels, strict=False):
+        for name, unsorted in panel.groupby("contender", sort=False):
+            line, colour = unsorted.sort_values("bytes"), palette[named[name]]
+            marker = "o" if len(line) < 3 else ""
+            axes.plot(line["bytes"], line[metric], color=colour, marker=marker, label=literal(name))
+            if metric != "wire_bytes":
+                band = line[metric] / (1 + line.error_p90), line[metric] * (1 + line.error_p90)
+                axes.fill_between(line["bytes"], *band, color=colour, alpha=0.15, linewidth=0)
+        title = ", ".join([*map(str, values[:-1]), f"{values[-1]} ranks"])
+        axes.set_title(literal(title + " (unvalidated)" * (not panel.validated.any())), fontsize=10)
+        size_axis(axes, panel["bytes"])
+        tidy(axes)
+    if metric in ("latency_us", "wire_bytes"):
+        _log_times(grid[0])
+    for axes in grid[::columns]:
+        axes.set_ylabel(f"estimated {METRICS[metric]}")
+    for unused in grid[len(panels) :]:
+        unused.remove()
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
+    figure.suptitle(literal(f"Estimate: {', '.join(table.experiment.unique())}"), fontsize=11)
+    figure.caption(
+        f"A model's estimate for {' | '.join(table.device.unique())}; nothing here was measured. "
+        f"Where it was tested, its median error was {table.error.max():.0%} and 9 in 10 errors lay "
+        "within the band "
+        f"({table.attrs.get('error_basis', 'see the table')}). "
+        + _UNVALIDATED
+        * bool(table.ranks.max() > MAX_VALIDATED_RANKS)
+    )
+    return figure
+
+
+def plot_fit(fabric: Fabric) -> Plot:
+    assert fabric.measured is not None
+    figure = Plot(8, 4)
+    axes = figure.subplots()
+    for ranks, unsorted in fabric.measured.groupby("ranks"):
+        rows = unsorted.sort_values("bytes")
+        (line,) = axes.plot(rows["bytes"], rows.estimate_us, label=f"{ranks} ranks")
+        axes.plot(rows["bytes"], rows.latency_us, "o", color=line.get_color(), markersize=3.5)
+    size_axis(axes, fabric.measured["bytes"])
+    _log_times(axes)
+    axes.set_ylabel(METRICS["latency_us"])
+    axes.legend(frameon=False)
+    tidy(axes)
+    figure.caption(f"Dots are the data, and lines the model's estimates for {fabric.name}.")
+    return figure
+
+
+def plot_errors(summary: Mapping[str, Any]) -> Plot:
+    """Draws what `model_errors.summarise` gives."""
+    groups = summary["groups"]
+    figure = Plot(max(3.8 * len(groups), 7), 3.9)
+    grid = figure.subplots(1, len(groups), squeeze=False, sharey=True).flatten()
+    lines = {"error": ("model", "#0b5cad"), "naive_error": ("naive guess", "#8a8a8a")}
+    for axes, (name, group) in zip(grid, groups.items(), strict=True):
+        by_size = pd.DataFrame(group["by_size"])
+        for column, (label, colour) in lines.items():
+            text = f"{label}: median {group[column]:.1%}"
+            axes.plot(by_size["bytes"], by_size[column], "o-", color=colour, ms=3, label=text)
+        axes.set_title(literal(f"{name} ({group['rows']} rows)"), fontsize=10)
+        axes.legend(frameon=False, fontsize=9, loc="upper right")
+        size_axis(axes, by_size["bytes"])
+        tidy(axes)
+    grid[0].set_ylim(0, 1.3 * grid[0].get_ylim()[1])
+    grid[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    grid[0].set_ylabel("median error of the estimate")
+    figure.caption(
+        f"Errors at {' and '.join(map(str, summary['ranks']))} GPUs, after fitting to fewer. The "
+        f"naive guess is the time of the next smaller count. Data: {summary['source']}."
+    )
+    return figure
+
+
+def plot_crossovers(fabric: Fabric) -> Plot:
+    table = crossovers(fabric, range(3, 73))
+    figure = Plot(8, 4)
+    axes = figure.subplots()
+    ranks, top = table.ranks, table["bytes"].replace(np.inf, np.nan).max() * 8
+    band = table.low_bytes, table.high_bytes.clip(upper=top)
+    axes.fill_between(ranks, *band, color="#0b5cad", alpha=0.15, linewidth=0)
+    axes.plot(ranks, table["bytes"], color="#0b5cad")
+    axes.axvspan(MAX_VALIDATED_RANKS, ranks.max(), color="k", alpha=0.05, linewidth=0)
+    for x, y, text in ((0.04, 0.06, "one-shot wins"), (0.7, 0.75, "two-shot wins")):
+        axes.text(x, y, text, transform=axes.transAxes)
+    axes.text(MAX_VALIDATED_RANKS * 1.03, top * 0.9, "unvalidated", va="top", color="#555555")
+    axes.set(xscale="log", xlabel="ranks", ylabel="estimated message size", xlim=(3, ranks.max()))
+    axes.set_yscale("log", base=2)
+    axes.set_ylim(table["bytes"].min() / 4, top)
+    axes.set_xticks(ticks := [3, 4, 8, 16, 32, 72], map(str, ticks))
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
+    tidy(axes)
+    figure.caption(
+        f"A model's estimate for {fabric.name}. In the band the two differ by less than its median "
+        f"error, {fabric.accuracy.median:.0%}. At 2 ranks one-shot always wins. {_UNVALIDATED}"
+    )
+    return figure
