@@ -1,6 +1,5 @@
 """The live balancer on its own. An expert's weights are its id, so a step can check every slot."""
 
-import os
 import time
 
 import pytest
@@ -232,5 +231,4 @@ def test_bad_arguments_get_their_cause():
 if __name__ == "__main__":
     import sys
 
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.multiprocessing.start_processes(job, sys.argv[1:], nprocs=2, start_method="fork")

@@ -13,7 +13,9 @@ from workbench.balance.loads import MAX_LAYERS, Floats
 from workbench.runtime.errors import InvalidArgument
 
 _NUMBER = re.compile(r"[-+−(]?([\d.,][\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)\)?", re.IGNORECASE)
-_LAYER_HEADING = re.compile(r"|index|name|unnamed: 0|(moe)?[ _]?layers?[ _#]?(id|idx|index|no|number)?", re.IGNORECASE)
+_LAYER_HEADING = re.compile(
+    r"|index|name|unnamed: 0|(moe)?[ _]?layers?[ _#]?(id|idx|index|no|number)?", re.IGNORECASE
+)
 _SUMMARY = re.compile(r"(grand )?(total|sum|mean|average)s?:?", re.IGNORECASE)
 
 

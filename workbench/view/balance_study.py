@@ -20,7 +20,7 @@ from workbench.view.style import where
 
 NONE, GREEDY, OURS = "no balancing", "greedy", "workbench"
 _SYNTHETIC_SHAPE = 6, 6, 256
-_SAMPLE_LAYERS = 3  # for the figures that plan many times
+_SAMPLE_LAYERS = 2  # for the figures that plan many times
 _BATCH_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
