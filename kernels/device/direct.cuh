@@ -39,9 +39,14 @@ WB_VERB void move_bytes(u64 to, u64 from, long bytes, Team team) {
 }
 
 // Returns once this thread's stores, and those that a barrier put before it, have been performed.
-// It promises a kernel no order, so the emulator gives none.
-WB_VERB void wait_for_stores() {
-#ifndef WB_EMULATED
+// It promises a kernel no order, so the emulator gives none. A full fence also empties the L1
+// cache, which is worth its price only if the next load should see what others write meanwhile.
+WB_VERB void wait_for_stores(bool empty_cache) {
+#if defined(WB_EMULATED)
+#elif __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+  if (empty_cache) fence();
+  else asm volatile("fence.release.sys;" ::: "memory");
+#else
   fence();
 #endif
 }

@@ -67,7 +67,7 @@ class Transport {
  public:
   WB_VERB Transport(const PortHandle* port, int ring)
       : port(port),
-        at{reinterpret_cast<const ncclDevComm*>(port->far), ring},
+        at{reinterpret_cast<const ncclDevComm*>(port->far), max(ring, 0)},
         rank(port->deadline.rank),
         rings(port->rings),
         signals(port->signals) {}

@@ -31,6 +31,7 @@ class Transport {
                                from.on_host, peer,           then.signal, then.counter};
       return team.lane != 0 || ring.post(work, port->deadline, site);
     }
+    has_read_far |= from.on_host | (to.rank != peer);
     move_bytes(to.address(), from.address(), bytes, team);
     if (then.signal == Then::NONE && then.counter == Then::NONE) return true;
     team.sync();  // all of the team have moved their share
@@ -61,7 +62,8 @@ class Transport {
   WB_VERB bool flush(Team team, Site site) {
     if (!direct) return ring.flush(port->deadline, site);
     // The source is free already. As a card waits for its acknowledgement, wait for the stores.
-    if (team.lane == 0) wait_for_stores();
+    if (team.lane == 0) wait_for_stores(has_read_far);
+    has_read_far = false;
     return true;
   }
 
@@ -84,6 +86,7 @@ class Transport {
   const u64* const raised_here;
   const int signals;
   Ring ring;
+  bool has_read_far = false;  // from the host or a peer, since the last flush
 
   WB_VERB u64* counter_word(int counter) const {
     u64* const behind_rings =

@@ -22,7 +22,7 @@ class Port {
         signals(handle->signals),
         counters(handle->counters),
         made_at(site),
-        transport(handle, u32(ring) < handle->rings ? ring : 0) {
+        transport(handle, u32(ring) < handle->rings ? ring : -1) {
     require(u32(ring) < handle->rings, own_rank, site);
   }
   Port(const Port&) = delete;

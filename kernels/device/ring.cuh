@@ -47,8 +47,9 @@ class Ring {
       : shift(port->ring_shift),
         sharing(port->shared_by()),
         checks_credit(port->checks_credit()),
-        head(port->state + 2 * port->ranks * port->signals + port->counters + 16 * ring),
-        words(reinterpret_cast<u64*>(port->far) + ring * ring_words(1ull << shift)) {}
+        head(port->state + 2 * port->ranks * port->signals + port->counters + 16 * max(ring, 0)),
+        words(reinterpret_cast<u64*>(port->far) + max(ring, 0) * ring_words(1ull << shift)),
+        stuck(ring < 0) {}
 
   WB_VERB bool post(const Descriptor& work, const Deadline& deadline, Site site) {
     if (stuck) return false;
@@ -76,7 +77,7 @@ class Ring {
   const bool checks_credit;
   u64 *const head, *const words;
   u64 posted = 0, completed = 0;  // the latter as last read, since host memory is far
-  bool stuck = false;
+  bool stuck;                     // there is no such ring, or a wait has expired
 
   WB_VERB u64 take_place() const {
     if (sharing == PortHandle::Sharing::thread) return (*head)++;

@@ -1,6 +1,6 @@
 // The floors of a put, in the loop that times it: a store to a peer and a system fence; or a word
 // to a host thread (host/echo.cpp) and its answer.
-#include "device/host.cuh"
+#include "device/direct.cuh"
 #include "onesided/stopwatch.cuh"
 
 __global__ void bare(wb::Launch launch, wb::u64* word, bool to_host, int rounds, long* clocks) {
@@ -18,6 +18,6 @@ __global__ void bare(wb::Launch launch, wb::u64* word, bool to_host, int rounds,
   } else {
     time_rounds(
         clocks, rounds, [&]() WB_LAMBDA { wb::detail::store_at<wb::Order::plain>(word, ++turn); },
-        []() WB_LAMBDA { wb::fence(); });
+        []() WB_LAMBDA { wb::detail::wait_for_stores(false); });
   }
 }

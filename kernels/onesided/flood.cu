@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(512, 2)
   const int producers = by_block ? 1 : blockDim.x;  // of this block
   const int producer = blockIdx.x * producers + (by_block ? 0 : threadIdx.x);
   using Sharing = wb::PortHandle::Sharing;
-  const Sharing sharing = handle->shared_by();
+  const Sharing sharing = handle->sharing;
   wb::Port port(handle, sharing == Sharing::gpu   ? 0
                         : sharing == Sharing::cta ? blockIdx.x
                                                   : producer);

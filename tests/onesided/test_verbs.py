@@ -112,6 +112,18 @@ def test_without_its_fence_a_transport_fails_the_check(transport):
         assert any(wrong)
 
 
+@pytest.mark.parametrize(
+    ("trick", "transport"), [(FETCH, "proxy"), (COUNT, "proxy"), (SHIFT, "direct")]
+)
+def test_a_flush_a_counter_and_a_warp_each_need_their_ordering(trick, transport):
+    weak = VERBS.replace(
+        "load_at<Order::acquire>", "load_at<Order::relaxed>", file="device/ring.cuh"
+    )
+    weak = weak.replace("acquire>(counter_word", "relaxed>(counter_word", file="device/mapped.cuh")
+    weak = weak.replace("__syncwarp();", ";", file="device/window.cuh")
+    assert checked(trick, transport=transport, kernel=weak).races
+
+
 def test_a_proxy_that_signals_first_fails_the_check(monkeypatch):
     text = read_kernel_file("host/proxy.cpp")
     copy, signal, rest = map(

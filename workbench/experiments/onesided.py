@@ -141,7 +141,7 @@ def _figures(
     low, median, high = np.percentile(means[1:], (10, 50, 90)).tolist()
     bandwidth = point["nbytes"] / median / 1e3
     figures = {
-        "iterations": rounds,
+        "rounds": rounds,
         "latency_us": median,
         "latency_p10_us": low,
         "latency_p90_us": high,

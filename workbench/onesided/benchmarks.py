@@ -73,8 +73,9 @@ def _rig(group: Group, key: Hashable, make: Callable[[], Rig]) -> Rig:
         return _RIGS[group][1]
     if group in _RIGS:
         _RIGS.pop(group)[1].port.close()
+    else:
+        group.world.closers.append(lambda: _forget(group))
     _RIGS[group] = key, make()
-    group.world.closers.append(lambda: _forget(group))
     return _RIGS[group][1]
 
 

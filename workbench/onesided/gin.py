@@ -119,7 +119,8 @@ class Gin(Transport):
     def resting(self) -> Iterator[None]:
         yield
         # NCCL keeps the signals and counters, and only a new device communicator clears them.
-        self._dev_comm.close()
+        with _typed_errors("to close a device communicator"):
+            self._dev_comm.close()
         self._dev_comm, fresh = self._connect()
         self._copy.copy_(fresh)
         self.state.local[0].zero_()

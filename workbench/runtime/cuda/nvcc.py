@@ -67,5 +67,6 @@ def build_cubin(source: Source, text: str, headers: Mapping[str, str], architect
         if done.returncode:
             raise source.compile_error((done.stdout + done.stderr).replace("./", ""))
 
-    key = text, sorted(headers.items()), options, _version(nvcc), nccl_version(nccl)
+    more = [os.environ.get(f"NVCC_{where}_FLAGS") for where in ("PREPEND", "APPEND")]
+    key = text, sorted(headers.items()), options, more, _version(nvcc), nccl_version(nccl)
     return cached(f"{source.name}.cubin", key, build)

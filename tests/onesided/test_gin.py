@@ -1,0 +1,163 @@
+"""NCCL GIN, as far as it goes without a network card.
+
+The device side compiles against NCCL's headers. The host side runs against nccl4py with every call
+into libnccl replaced by an autospec of the real function, which refuses a wrong name or argument.
+"""
+
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+from packaging.version import Version
+
+import workbench as wb
+from workbench.onesided import benchmarks, gin
+from workbench.onesided.transport import Switches
+from workbench.runtime.cuda import compiler, nvcc
+
+VERBS = wb.Kernel(Path(__file__).with_name("verbs.cu").read_text(), file="verbs.cu")
+
+
+@pytest.fixture
+def core(need):
+    need(find_spec("nccl") and not gin._lacking_software(), "nccl4py, with nvcc and its own NCCL,")
+    import nccl.core
+
+    return nccl.core
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sharing", "skip", "architecture"),
+    [(wb.Kernel.builtin("ping"), "thread", True, 90), (VERBS, "gpu", False, 100)],
+    ids=["ping", "every verb"],
+)
+def test_kernels_compile_against_nccl(core, monkeypatch, kernel, sharing, skip, architecture):
+    if "-Ofc" in subprocess.check_output([nvcc.find_nvcc(), "--help"], text=True):
+        monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Ofc=max")  # a fifth of the time
+    defines = Switches("nccl", sharing, skip, 1, 256, 1, 1).defines
+    with wb.World(2, backend="cpu") as world:
+        cubin = compiler.build_cubin(kernel.variant(world, 32, defines=defines), architecture, 2, 1)
+    assert cubin.read_bytes().startswith(b"\x7fELF") and b"ncclGin" in cubin.read_bytes()
+
+
+@pytest.fixture
+def node(core, monkeypatch):
+    """A world that passes for one process of a job, on a machine with a card."""
+    from nccl.bindings import nccl as bindings
+
+    comm = create_autospec(core.Communicator, spec_set=True, instance=True)
+    comm.device_api_support, comm.gin_type = True, core.NcclGinType.GDAKI
+
+    def create_dev_comm(requirements):
+        requirements._to_lowpp()  # nccl4py's own check of every field
+        resource = create_autospec(core.DevCommResource, spec_set=True, instance=True)
+        resource.dev_comm = struct = bindings.DevComm()
+        struct.gin_context_count = min(requirements.gin_context_count, 8)
+        struct.magic = comm.create_dev_comm.call_count
+        mock.dev_comms.append(resource)
+        return resource
+
+    def register_window(buffer, flags):
+        mock.buffers.append(core.buffer.NcclBuffer(buffer))
+        window = create_autospec(core.RegisteredWindowHandle, spec_set=True, instance=True)
+        window.handle = 0x7000 + len(mock.buffers)
+        return window
+
+    def spec(owner, name, **behaviour):
+        monkeypatch.setattr(owner, name, create_autospec(getattr(owner, name), **behaviour))
+
+    comm.create_dev_comm.side_effect = create_dev_comm
+    comm.register_window.side_effect = register_window
+    spec(core.Communicator, "init", return_value=comm)
+    spec(core, "get_unique_id", return_value=core.UniqueId.from_bytes(bytes(range(128))))
+    spec(core.torch, "empty", side_effect=lambda size, **like: torch.ones(size, **like))
+    driver = SimpleNamespace(host_numa_memory=lambda nbytes, gpu: torch.ones(nbytes).byte())
+    monkeypatch.setitem(sys.modules, "workbench.runtime.cuda.driver", driver)
+    monkeypatch.setattr("workbench.runtime.cuda.driver", driver, raising=False)
+    with wb.World(1, backend="cpu") as world:
+        monkeypatch.setattr(world.backend, "topology", "multi-gpu")
+        mock = SimpleNamespace(world=world, comm=comm, dev_comms=[], buffers=[])
+        yield mock
+
+
+def test_a_port_makes_its_communicators_and_windows(core, node, need):
+    need(find_spec("cupy"), "cupy")
+    port = wb.onesided.Port(node.world, transport="nccl", rings=3, entries=64, signals=5)
+    size, rank, name = core.Communicator.init.call_args.args
+    assert (size, rank, name.as_bytes) == (1, 0, bytes(range(128)))
+    wanted = node.comm.create_dev_comm.call_args.args[0]
+    assert wanted.gin_connection_type == core.NcclGinConnectionType.FULL
+    assert (wanted.gin_context_count, wanted.gin_queue_depth, wanted.gin_signal_count) == (3, 64, 5)
+
+    for number, memory in enumerate(("device", "host")):
+        window = port.window(1500, torch.float32, memory=memory)
+        address, registered = window.local[0].data_ptr(), node.buffers[number]
+        assert (registered.ptr, registered.count) == (address, 8192)
+        assert window.handles[0].tolist() == [6000, number, address, 0x7001 + number]
+        assert not window.local[0].any()
+    port.close()
+    node.comm.destroy.assert_called_once()
+
+
+def test_a_kernel_gets_the_device_communicator_and_goes_to_nvcc(node, monkeypatch):
+    import ctypes
+
+    calls = []
+    monkeypatch.setattr(node.world.backend, "resident_blocks", lambda *_: 1)
+    monkeypatch.setattr(node.world.backend, "submit", calls.append)
+    setup = benchmarks.Setup("nccl", "cta", skip_credit_check=True)
+    benchmarks.ping(node.world, torch.zeros(8), verb="put", setup=setup, rounds=1)
+    switches = {"WB_NCCL": 1, "WB_TRANSPORT": 2, "WB_SHARING": 1, "WB_SKIP_CREDIT_CHECK": 1}
+    assert calls[0].plan.variant.switches == switches
+
+    def sees(resource):
+        struct = bytes(memoryview(resource.dev_comm))
+        return ctypes.string_at(int(calls[0].tensors(0)["handle"][14]), len(struct)) == struct
+
+    assert sees(node.dev_comms[0])
+    node.world.reset()  # which needs fresh signals
+    node.dev_comms[0].close.assert_called_once()
+    assert sees(node.dev_comms[1]) and not sees(node.dev_comms[0])
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "missing"),
+    [("gin_type", 0, "an RDMA card"), ("device_api_support", False, "device API")],
+)
+def test_a_machine_without_gin_says_what_it_lacks(node, attribute, value, missing):
+    setattr(node.comm, attribute, value)
+    with pytest.raises(wb.Unimplemented, match=missing):
+        wb.onesided.Port(node.world, transport="nccl")
+    node.comm.abort.assert_called_once()
+
+
+def test_nccl_s_refusals_become_our_errors(core, node):
+    with pytest.raises(wb.ResourceExhausted, match="8 contexts for 9 rings"):
+        wb.onesided.Port(node.world, transport="nccl", rings=9)
+    node.comm.create_dev_comm.side_effect = core.NcclInvalid("no such thing")
+    with pytest.raises(wb.InternalError, match="device communicator: no such thing"):
+        wb.onesided.Port(node.world, transport="nccl")
+
+
+def test_an_old_library_is_named(core, node, monkeypatch):
+    versions = core.get_version()
+    old = replace(versions, libnccl=replace(versions.libnccl, version=Version("2.28.9")))
+    monkeypatch.setattr(core, "get_version", lambda: old)
+    with pytest.raises(wb.Unimplemented, match=r"libnccl [\d.]+ or later, not 2.28.9"):
+        wb.onesided.Port(node.world, transport="nccl")
+
+
+def test_asking_for_gin_here_lists_all_that_is_missing(backend, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nccl.core", None)
+    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    monkeypatch.setattr(nvcc, "find_nccl_headers", lambda: None)
+    with pytest.raises(
+        wb.Unimplemented, match=r"a GPU for each.*a process.*nccl4py.*headers.*nvcc"
+    ):
+        wb.sweep("put_latency", backend=backend, transport="nccl", progress=False)
