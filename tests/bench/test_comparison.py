@@ -69,7 +69,7 @@ def test_on_stored_gpu_runs_it_is_quiet_for_the_same_code_and_flags_a_planted_sl
 
 @pytest.mark.parametrize("column", ["device", "topology"])
 def test_other_hardware_is_a_warning(column):
-    with pytest.warns(UserWarning, match=f"The {column} differs: A has .* and B has other"):
+    with pytest.warns(UserWarning, match=f"differ in {column}.* against other"):
         assert len(wb.compare(sweep([1, 1]), sweep([1, 1], **{column: "other"}))) == 2
 
 
@@ -113,7 +113,7 @@ def test_the_command(tmp_path):
     files = "--plot", tmp_path / "p.png", "--out", tmp_path / "t.csv"
     done = command(sweep([1, 1.1], seed=1, device="Another"), *files)
     assert done.exit_code == 1 and "0 faster, 1 slower, 1 inconclusive" in done.stdout
-    assert "Warning: The device differs" in done.stderr
+    assert "Warning: A and B differ in device" in done.stderr
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert list(pd.read_csv(tmp_path / "t.csv").verdict) == ["inconclusive", "slower"]
     assert isinstance(command(sweep([1]), "--plot", "p.txt").exception, wb.InvalidArgument)

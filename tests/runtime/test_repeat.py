@@ -94,6 +94,16 @@ def test_splits_in_tensors_are_read_every_time(world):
         wb.all_to_all(world, x, input_splits=splits, out=out)
 
 
+def test_lists_of_anything_but_tensors_go_the_long_way(world):
+    x, out = ones(world), ones(world, 8, 64)
+    for _ in range(3):
+        got = wb.all_gather(world, [(each,) for each in x], out=[(each,) for each in out])
+        assert got[1][0] is out[1]
+    for junk in ([], [1, 2], [None, None], [x[0], "x"], [x, x], [each.to_sparse() for each in x]):
+        with pytest.raises(wb.InvalidArgument):
+            wb.all_reduce(world, junk)
+
+
 def test_results_that_were_allocated_are_allocated_again(world):
     x = ones(world)
     results = [wb.all_reduce(world, x)[0] for _ in range(4)]

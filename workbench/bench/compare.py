@@ -149,7 +149,7 @@ def _differences(pairs: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator
         values = [(x.get(name), y.get(name)) for x, y in pairs]
         for old, new in dict.fromkeys(v for v in values if all(isinstance(e, str) for e in v)):
             if old != new:
-                yield f"The {name} differs: A has {old} and B has {new}, which alone changes times."
+                yield f"A and B differ in {name}, which alone changes times: {old} against {new}."
 
 
 def _log_samples(row: dict[str, Any]) -> Any:

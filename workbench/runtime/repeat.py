@@ -49,7 +49,7 @@ def repeatable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Re
         tensors: list[Tensor] = []
         try:
             _flatten((*arguments[1:], *options.values()), parts, tensors)
-            key = (*parts, tensors[0].shape, *map(_address, tensors))
+            key = (*parts, *map(_address, tensors), tensors[0].shape)
         except (TypeError, RuntimeError, IndexError):  # not plain tensors and values
             key = None
         if key is None or world.delays or world.recording is not None or world.has_failed:
