@@ -1,4 +1,4 @@
-"""What the gate and the exchange mean, in plain torch."""
+"""What the gate, the exchange and the experts mean, in plain torch."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from workbench.models import ModelShape
+from workbench.moe.experts import activate
+from workbench.moe.weights import Weights
 from workbench.runtime.tensors import ceil_div
 
 
@@ -34,6 +37,16 @@ def gate(
     if normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return ids.int(), weights * scale
+
+
+def routed(x: Tensor, ids: Tensor, shares: Tensor, weights: Weights, shape: ModelShape) -> Tensor:
+    """One token through its experts, in its own dtype. They have no biases."""
+    total = torch.zeros_like(x)
+    for expert, share in zip(ids.tolist(), shares.tolist(), strict=True):
+        before, after = (share, 1) if shape.weights_inputs else (1, share)
+        inner = activate(weights.gate_up[expert].to(x.dtype) @ (before * x), shape)
+        total += after * (weights.down[expert].to(x.dtype) @ inner)
+    return total
 
 
 def on_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:

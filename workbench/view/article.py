@@ -29,6 +29,7 @@ from workbench.view.sweep_plot import plot_sweep
 RESULTS_PREFIX = "WORKBENCH_RESULTS_PREFIX"  # where `workbench report` collects sweeps
 _MAIN = ("workbench", "workbench/registered", "nccl", "torch-symmetric-memory", "torch")
 _EMULATED_TOKENS = [1, 2, 4, 8]
+_GPU_ENTRIES = [4**power for power in range(7)]
 _GPU_BYTES, _EMULATED_BYTES = ([1 << power for power in range(10, end, 4)] for end in (27, 19))
 
 
@@ -90,6 +91,8 @@ class Article:
         if "tokens" in parameters and "tokens" not in given:
             whole = next(each.choices for each in record.parameters if each.name == "tokens")
             given["tokens"] = whole if self.on_gpu else _EMULATED_TOKENS
+        if "entries" in parameters and "entries" not in given:
+            given["entries"] = _GPU_ENTRIES if self.on_gpu else _EMULATED_TOKENS[::2]
         if "bytes" in parameters:
             sizes = given.pop("bytes", _GPU_BYTES if self.on_gpu else _EMULATED_BYTES)
             self._sizes = {"bytes": Parameter("bytes", 0, ()).parse_all(sizes)}
@@ -115,22 +118,30 @@ class Article:
         else:
             with self.world() as world:
                 table = sweep(experiment, world=world, **arguments)
+        return self.kept(
+            table,
+            experiment,
+            [each.name for each in find_experiment(experiment).contenders if each.tolerance],
+        )
+
+    def kept(self, table: pd.DataFrame, experiment: str, peers: Sequence[str] = ()) -> pd.DataFrame:
+        """`table`, saved with the report. A wrong result is an error, unless it is a peer's."""
         if prefix := os.environ.get(RESULTS_PREFIX):
             self._saved.append(experiment)
             count = self._saved.count(experiment)
             for suffix in ("json", "csv"):
                 name = f"{experiment}{f'-{count}' if count > 1 else ''}.{suffix}"
                 save_results(table, Path(f"{prefix}.{name}"))
-        peers = [each.name for each in find_experiment(experiment).contenders if each.tolerance]
         for row in table[~table.correct & ~table.contender.isin(peers)].itertuples():
             raise KernelFault(f"{row.contender} is wrong at {row.ranks} ranks: {row.note}")
         return table
 
-    def timings(self, table: pd.DataFrame) -> pd.DataFrame:
+    def timings(self, table: pd.DataFrame, stored_as: str | None = None) -> pd.DataFrame:
         """`table` if it was timed; otherwise the stored GPU results, labelled as such."""
         if table.latency_us.notna().any():
             return table
-        stored = pd.concat(map(reference_results, table.experiment.unique()), ignore_index=True)
+        names = [stored_as] if stored_as else table.experiment.unique()
+        stored = pd.concat(map(reference_results, names), ignore_index=True)
         stored.attrs["stored"] = True
         return stored
 
@@ -200,7 +211,12 @@ def correctness(table: pd.DataFrame) -> Markdown:
 
 def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
     """At each point, the best time of the contenders named `rival...` over our default's."""
-    keys = [key for key in ("experiment", "ranks", "bytes", "dtype", "hidden") if key in table]
+    named = ("experiment", "ranks", "bytes", "dtype", "hidden", "dim", "channels", "experts")
+    keys = [
+        key
+        for key in (*named, "routing", "layout", "wire")
+        if key in table and table[key].notna().all()
+    ]
     ours = table[table.contender == "workbench"].groupby(keys).latency_us.min()
     theirs = table[table.contender.str.startswith(rival)].groupby(keys).latency_us.min()
     return (theirs / ours).dropna()

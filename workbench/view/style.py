@@ -3,6 +3,7 @@
 import io
 import zlib
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -65,6 +66,11 @@ def where(device: str, topology: str) -> str:
     return f"{device}; {topology}" + (
         f": {_TOPOLOGIES[topology]}" if topology in _TOPOLOGIES else ""
     )
+
+
+def provenance(table: pd.DataFrame) -> str:
+    stored = "Stored reference results, not from this run. " * bool(table.attrs.get("stored"))
+    return f"{stored}{where(table.device.iloc[0], table.topology.iloc[0])}."
 
 
 def size_label(nbytes: float) -> str:

@@ -1,0 +1,43 @@
+"""How the Helix exchange depends on its channel count."""
+
+import pandas as pd
+
+from workbench.collectives.helix import max_channels
+from workbench.view.article import Article
+from workbench.view.style import Plot, provenance, tidy
+
+
+def sweep_channels(run: Article) -> pd.DataFrame:
+    """At the most ranks, for a few of the entry counts, with 0 and every power of two."""
+    with run.world() as world:
+        counts = [0, *(2**power for power in range(max_channels(world).bit_length()))]
+    point = {"ranks": run.ranks, "entries": run.values["entries"][::-2], "dim": run.first("dim")}
+    return run.sweep("helix_all_to_all", **point, channels=counts, contenders=["workbench"])
+
+
+def plot_channels(table: pd.DataFrame) -> Plot:
+    figure = Plot(11, 4)
+    grid = figure.subplots(1, 2)
+    for axes, metric in zip(grid, ("latency_us", "busbw"), strict=True):
+        for entries, rows in table[table.entries > 0].groupby("entries"):
+            given, chosen = (
+                rows[rows.channels > 0].sort_values("channels"),
+                rows[rows.channels == 0],
+            )
+            (line,) = axes.plot(given.channels, given[metric], "o-", ms=4, label=f"{entries:,}")
+            for value in chosen[metric]:
+                axes.axhline(value, color=line.get_color(), linestyle=":", linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.set(yscale="log", xlabel="channels")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}")
+        tidy(axes)
+    grid[0].set_ylabel("latency (µs)")
+    grid[1].set_ylabel("bus bandwidth (GB/s)")
+    handles = grid[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside right center", frameon=False, title="entries")
+    figure.suptitle(
+        f"helix_all_to_all, {table.ranks.iloc[0]} ranks, dim {table.dim.iloc[0]}", fontsize=11
+    )
+    figure.caption(f"{provenance(table)} Medians. A dotted line is channels=0.")
+    return figure

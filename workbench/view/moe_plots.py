@@ -1,0 +1,149 @@
+"""Pictures of an MoE layer: its traffic, its stages, and what FP8 costs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from IPython.display import Markdown
+
+from workbench.bench.moe_stages import STAGES, narrowed
+from workbench.experiments.moe import ROUTING
+from workbench.experiments.record import TOKENS
+from workbench.models import ModelShape
+from workbench.moe import Exchange, draw_routing
+from workbench.runtime.world import World
+from workbench.view.article import parse_value
+from workbench.view.style import Plot, literal, provenance, tidy, where
+
+_STAGE_COLOURS = ("#8e44ad", "#0b5cad", "#b5b5b5", "#2aa9c9", "#6f6f6f")
+
+
+def _routing_name(routing: object) -> str:
+    return literal(Path(str(routing)).name)
+
+
+def sweep_point(
+    shape: ModelShape, tokens: object, routing: object, loads: object, on_gpu: bool
+) -> dict[str, Any]:
+    """A notebook's parameters as those of a sweep. The emulator gets narrower and fewer tokens."""
+    usual = [1, 4, 16, 128, 1024] if on_gpu else [1, 8]
+    return {
+        "model": shape if on_gpu else narrowed(shape),
+        "tokens": TOKENS.parse_all(usual if tokens is None else parse_value(tokens)),
+        "routing": [
+            *(ROUTING.parse_all(loads) if loads else ()),
+            *ROUTING.parse_all(parse_value(routing)),
+        ],
+    }
+
+
+def plot_token_traffic(world: World, model: Any, routings: Sequence[Any], tokens: int = 64) -> Plot:
+    """The tokens that real dispatches carried from each rank to each, under each routing."""
+    shape = ModelShape.of(model).require_experts()
+    sizes = {"experts": shape.experts, "top_k": shape.top_k}
+    exchange = Exchange(world, **sizes, hidden=8, max_tokens=tokens, in_flight=1)  # type: ignore[arg-type]
+    x = [torch.zeros(tokens, 8, dtype=torch.bfloat16, device=device) for device in world.devices]
+    figure = Plot(3.1 * len(routings) + 1.2, 3.7)
+    grid = figure.subplots(1, len(routings), squeeze=False)[0]
+    for axes, routing in zip(grid, routings, strict=True):
+        drawn = [
+            draw_routing(tokens, shape.experts, shape.top_k, routing, seed=rank, device=device)
+            for rank, device in enumerate(world.devices)
+        ]
+        sent = exchange.dispatch(x, *map(list, zip(*drawn, strict=True)))
+        counts = np.array([own.tolist() for own in sent.send_counts])
+        exchange.combine(sent.x, sent)
+        image = axes.imshow(counts / tokens, vmin=0, vmax=1, cmap="Blues")
+        copies = counts.sum() / (tokens * world.size)
+        axes.set_title(f"{_routing_name(routing)}\n{copies:.1f} ranks a token", fontsize=10)
+        ticks = range(0, world.size, max(world.size // 8, 1))
+        axes.set(xlabel="to rank", ylabel="from rank", xticks=ticks, yticks=ticks)
+    figure.colorbar(image, ax=grid, label="share of the sender's tokens", shrink=0.8)
+    figure.caption(
+        f"{shape.name}: top {shape.top_k} of {shape.experts}, {tokens} tokens a rank. Counted by "
+        f"dispatch ({where(world.device_name, world.topology)}). Named routings are synthetic."
+    )
+    return figure
+
+
+def plot_stages(table: pd.DataFrame) -> Plot:
+    points = table.pivot_table(
+        "latency_us", ["ranks", "routing", "tokens"], "contender", sort=False
+    )
+    labels = [
+        f"{tokens} token{'s' * (tokens != 1)}, {_routing_name(routing)}, {ranks} ranks"
+        for ranks, routing, tokens in points.index
+    ]
+    figure = Plot(10, 0.36 * len(points) + 1.9)
+    axes, left = figure.subplots(), np.zeros(len(points))
+    for stage, colour in zip(STAGES, _STAGE_COLOURS, strict=True):
+        if stage in points:
+            bars = axes.barh(labels, points[stage], left=left, color=colour, label=stage)
+            left += points[stage].to_numpy()
+    axes.bar_label(bars, [f" {total:,.0f}" for total in left], fontsize=9)
+    axes.set(xlabel="time (µs)", xlim=(0, 1.08 * left.max()))
+    axes.invert_yaxis()
+    tidy(axes)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.suptitle(literal(f"One MoE layer of {table.model.iloc[0]}, bfloat16"), fontsize=11)
+    figure.caption(
+        f"{provenance(table)} Medians. Dispatch and combine run on all ranks, and the other stages on "
+        "the busiest rank alone."
+    )
+    return figure
+
+
+def stage_findings(table: pd.DataFrame) -> Markdown:
+    points = table.pivot_table("latency_us", ["tokens", "ranks", "routing"], "contender")
+    lines = [f"{provenance(table)}\n"]
+    for (tokens, ranks, routing), times in points.iloc[sorted({0, len(points) - 1})].iterrows():
+        exchange = times["dispatch"] + times["combine"]
+        lines.append(
+            f"- With {tokens} token{'s' * (tokens != 1)} on each of {ranks} ranks "
+            f"(`{Path(routing).name.replace('`', '')}`), the stages add up to {times.sum():,.0f} µs. "
+            f"Dispatch and combine take {exchange:.1f} µs of that, or {exchange / times.sum():.0%}."
+        )
+    return Markdown("\n".join(lines))
+
+
+def plot_skew(table: pd.DataFrame) -> Plot:
+    """Our dispatch plus combine against tokens, with a line for each routing."""
+    ours = table[(table.contender == "workbench") & (table.ranks == table.ranks.max())]
+    figure = Plot(7.5, 4)
+    axes = figure.subplots()
+    for routing, unsorted in ours.groupby("routing", sort=False):
+        rows = unsorted.sort_values("tokens")
+        (line,) = axes.plot(rows.tokens, rows.latency_us, "o-", ms=4, label=_routing_name(routing))
+        band = rows.latency_p10_us, rows.latency_p90_us
+        axes.fill_between(rows.tokens, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.set_xscale("log", base=2)
+    axes.set(yscale="log", xlabel="tokens a rank", ylabel="dispatch plus combine (µs)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(frameon=False, title="routing")
+    axes.set_title(f"{ours.ranks.iloc[0]} ranks, hidden {ours.hidden.iloc[0]}", fontsize=11)
+    tidy(axes)
+    figure.caption(f"{provenance(table)} Median, with the 10th to 90th percentile as a band.")
+    return figure
+
+
+def plot_fp8_errors(table: pd.DataFrame) -> Plot:
+    figure = Plot(7.5, 3.8)
+    axes = figure.subplots()
+    for name, rows in table.groupby("of", sort=False):
+        low, median, high = (
+            100 * rows.groupby("outlier").error.quantile(q) for q in (0.1, 0.5, 0.9)
+        )
+        (line,) = axes.plot(median.index, median, "o-", ms=4, label=name)
+        axes.fill_between(median.index, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.set(xscale="log", xlabel="size of one outlier in each group of 128, against the others")
+    axes.set(ylabel="error (% of the length)", ylim=(0, None))
+    axes.legend(frameon=False)
+    tidy(axes)
+    figure.caption(
+        f"{provenance(table)} Synthetic tokens; the median, and the 10th to 90th percentile."
+    )
+    return figure
