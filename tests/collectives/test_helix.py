@@ -221,7 +221,7 @@ def test_the_check_passes(name):
 
 def test_escapes_pass_the_check():
     def calls(world):
-        return wb.helix_all_to_all(world, *fields(world, 50))
+        return [wb.helix_all_to_all(world, *fields(world, entries)) for entries in (9, 50)]
 
     wb.check(calls, ranks=2, schedules=2, progress=False).require()
 

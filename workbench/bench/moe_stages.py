@@ -131,7 +131,7 @@ def _error(
 
 
 def fp8_errors(model: object, *, backend: str = "auto", tokens: int = 16) -> pd.DataFrame:
-    """What FP8 on the wire does to each token, and to the layer's output, as shares of their length.
+    """What FP8 on the wire does to tokens and to the layer's output, as shares of their length.
 
     The layer is narrowed, and its inputs are normal with a few outliers of each size.
     """

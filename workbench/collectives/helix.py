@@ -18,6 +18,7 @@ from workbench.runtime import overlap
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors, like_input, output, require_choice, require_integer
 
 __all__ = ["helix_all_to_all", "helix_merge", "helix_reduce", "max_channels", "workspace_bytes"]
@@ -43,6 +44,7 @@ def workspace_bytes(group: Group) -> int:
     return helix_plan.workspace_bytes(require_group(group))
 
 
+@repeatable
 def helix_all_to_all(
     group: Group,
     partial_o: Tensors,
@@ -87,6 +89,7 @@ def helix_all_to_all(
     return overlap.run(group, async_op, launch, result, *(field.tensors for field in all_fields))
 
 
+@repeatable
 def helix_merge(
     group: Group,
     o: Tensors,
@@ -115,6 +118,7 @@ def helix_merge(
     return result
 
 
+@repeatable
 def helix_reduce(
     group: Group,
     partial_o: Tensors,

@@ -1,4 +1,7 @@
-"""Grids and workspaces of the Helix kernels (kernels/collectives/helix_trade.cuh)."""
+"""Grids and workspaces of the Helix kernels (kernels/collectives/helix_*).
+
+The rules come from a sweep on an H200 (bf16, dimension 512, 2 and 8 ranks sharing it).
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.collectives.helix_fields import Layout
-from workbench.runtime.errors import ResourceExhausted
+from workbench.runtime.backend import Variant
+from workbench.runtime.errors import NotForThisKernel, ResourceExhausted
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.launch import Plan
@@ -17,12 +21,9 @@ STATS_KINDS = ("max_sum", "lse", "lse2")  # as kernels/collectives/helix_softmax
 MAX_PACKS = 2**28  # for a peer; the kernels count their words in 32 bits
 _MOST_BYTES = {"sentinel": 10 << 20, "staging": 19 << 20}
 _FLAGS = 32768  # kernels/device/call.cuh
-DEPTH = 4
-SINGLE_DEPTH = 4
-SINGLE_ROOM = 1
-LEAST_THREADS = 128
-STEP_THREADS = 512
-STEP_DEPTH = 4
+_DEPTH = 4  # kernels/collectives/helix_trade.cuh
+_THREADS = 512
+EXCHANGE_KERNELS = ("helix_small", "helix_exchange")
 
 
 class Planned(NamedTuple):
@@ -49,7 +50,7 @@ def _workspace(group: Group, name: str) -> int:
     """Two halves of two areas, for two blocks on a multiprocessor with the fullest tiles."""
     budget = group.budget()
     threads = 2 * budget.multiprocessors * max(budget.threads, group.size)
-    return min(ceil_div(2 * 2 * threads * (DEPTH + 1) * 16, 1024) * 1024, _MOST_BYTES[name])
+    return min(ceil_div(2 * 2 * threads * (_DEPTH + 1) * 16, 1024) * 1024, _MOST_BYTES[name])
 
 
 def workspace_bytes(group: Group) -> int:
@@ -58,7 +59,7 @@ def workspace_bytes(group: Group) -> int:
 
 def max_channels(group: Group) -> int:
     """Two blocks on a multiprocessor, while the staging buffer holds their narrowest tiles."""
-    held = _MOST_BYTES["staging"] // (2 * 2 * 2 * 512 * 16)
+    held = _MOST_BYTES["staging"] // (2 * 2 * 2 * _THREADS * 16)
     return min(2 * group.budget().multiprocessors, held, _FLAGS // group.size)
 
 
@@ -68,7 +69,8 @@ def _tile(group: Group, packs: int, channels: int, stats_lanes: Callable[[int], 
         raise ResourceExhausted(
             f"partial_o has {16 * packs} bytes for each rank, and the limit is {16 * MAX_PACKS}."
         )
-    multiprocessors, widest = group.budget().multiprocessors, _lanes(group, 512)
+    multiprocessors, widest = group.budget().multiprocessors, _lanes(group, _THREADS)
+    most = channels or max_channels(group)
 
     def fits(tiling: Tiling) -> bool:
         a_source = tiling.lanes * tiling.depth + tiling.stats_lanes
@@ -76,59 +78,60 @@ def _tile(group: Group, packs: int, channels: int, stats_lanes: Callable[[int], 
         room = _workspace(group, "sentinel" if tiling.single else "staging")
         return tiling.stats_lanes <= tiling.lanes and nbytes <= room
 
-    # One step, with as little as can be for each thread. Half of the room is left for the next
-    # launch to start early. Few wide blocks start sooner than many narrow ones.
-    narrowest = min(max(_lanes(group, LEAST_THREADS), 32), widest)
-    shapes = [(lanes, 1) for lanes in (narrowest, 2 * narrowest) if lanes < widest]
-    for lanes, depth in [
-        *shapes,
-        *((widest, depth) for depth in (1, 2, 4) if depth <= SINGLE_DEPTH),
-    ]:
+    # One step, with as little as can be for each thread. A block a multiprocessor leaves room for
+    # the next launch to start early, and few wide blocks start sooner than many narrow ones.
+    narrowest = min(max(_lanes(group, 128), 32), widest)
+    shapes = [(lanes, 1, 1) for lanes in (narrowest, 2 * narrowest) if lanes < widest]
+    for lanes, depth, blocks in [*shapes, (widest, 1, 1), (widest, 2, 1), (widest, 2, 2)]:
         tiles = max(ceil_div(packs, lanes * depth), 1)
         tiling = Tiling(channels or tiles, lanes, depth, stats_lanes(lanes * depth), 1, True)
-        if tiles <= (channels or multiprocessors * SINGLE_ROOM) and fits(tiling):
+        if tiles <= (channels or min(blocks * multiprocessors, most)) and fits(tiling):
             return tiling
 
-    most = channels or max_channels(group) * (512 // STEP_THREADS)
-    lanes = _lanes(group, STEP_THREADS)
-    for depth in range(STEP_DEPTH, 0, -1):
-        tiles = ceil_div(packs, lanes * depth)
+    for depth in range(_DEPTH, 0, -1):
+        tiles = ceil_div(packs, widest * depth)
         steps = max(ceil_div(tiles, most), 1)
         used = channels or max(ceil_div(tiles, steps), 1)
-        tiling = Tiling(used, lanes, depth, stats_lanes(lanes * depth), steps, False)
+        tiling = Tiling(used, widest, depth, stats_lanes(widest * depth), steps, False)
         if fits(tiling):
             return tiling
     raise AssertionError("tiles of depth 1 always fit")
 
 
 def _plan(
-    name: str,
-    edited: Kernel | None,
-    group: Group,
-    layout: Layout,
-    tiling: Tiling,
-    more: dict[str, int],
-    details: str,
-    **variant: Any,
-) -> tuple[Plan, dict[str, int]]:
-    if edited is not None:
-        require_edit_of(edited, (name,))
-    kernel = edited or Kernel.builtin(name)
-    constants = {"nested": layout.nested, "row_packs": layout.dim // 8}
-    constants |= {"lanes": tiling.lanes, "depth": tiling.depth, "single": tiling.single, **more}
-    for each in _MOST_BYTES:  # both now, so that a call of any size can be captured after this
-        group.workspace(each, _workspace(group, each))
-    workspace = "sentinel" if tiling.single else "staging"
-    plan = kernel.plan(
+    kernel: Kernel, group: Group, variant: Variant, blocks: int, single: bool, details: str
+) -> Plan:
+    for name in _MOST_BYTES:  # both now, so that a call of any size can be captured after this
+        group.workspace(name, _workspace(group, name))
+    name = "sentinel" if single else "staging"
+    return kernel.plan(
         group,
-        kernel.variant(group, tiling.lanes * group.size, constants=constants, **variant),
-        tiling.channels,
-        workspace_bytes=_workspace(group, workspace),
-        workspace_name=workspace,
-        operation="helix_all_to_all" if name == "helix_exchange" else name,
-        details=f"{layout.entries} entries of {layout.dim} {details}",
+        variant,
+        blocks,
+        workspace_bytes=_workspace(group, name),
+        workspace_name=name,
+        operation="helix_reduce" if kernel.name == "helix_reduce" else "helix_all_to_all",
+        details=f"{details}, {kernel.name}",
     )
-    return plan, constants
+
+
+def _rows(layout: Layout) -> dict[str, int]:
+    return {"nested": layout.nested, "row_packs": layout.dim // 8}
+
+
+def _tiles(tiling: Tiling) -> dict[str, int]:
+    return {"lanes": tiling.lanes, "depth": tiling.depth, "single": tiling.single}
+
+
+def _small_grid(group: Group, packs: int) -> tuple[int, int] | None:
+    """Blocks and threads for a thread a pack, if that leaves room for the next launch."""
+    budget = group.budget()
+    for threads in (min(each, budget.threads) for each in (128, 256)):
+        blocks = max(ceil_div(packs, threads), 1) * group.size
+        room = budget.multiprocessors * budget.threads
+        if blocks <= 2 * budget.multiprocessors and blocks * threads <= room:
+            return blocks, threads
+    return None
 
 
 def _inner(layout: Layout) -> int:
@@ -143,19 +146,34 @@ def plan_exchange(
     channels: int,
     edited: Kernel | None,
 ) -> Planned:
-    # Tiles are counted for the field with the longer rows.
-    stats_packs = ceil_div(stats_words, 4)
-    longer = max(layout.dim // 8, stats_packs)
+    if channels == 0:
+        shape = {"dim": layout.dim, "stats": stats_words}
+        tuned = group.world.tuning.choose(group, "helix_all_to_all", layout.entries, **shape)
+        channels = int(tuned.get("channels", 0))
+    stats_packs, sizes = ceil_div(stats_words, 4), (_inner(layout), layout.entries)
+    small = not channels and _small_grid(group, layout.entries * (layout.dim // 8 + stats_packs))
+    name = "helix_small" if small else "helix_exchange"
+    if edited is not None:
+        name = require_edit_of(edited, EXCHANGE_KERNELS)
+        if name == "helix_small" and not small:
+            raise NotForThisKernel("helix_small cannot make this call; helix_exchange would.")
+    kernel = edited or Kernel.builtin(name)
+    details = f"{layout.entries} entries of {layout.dim} {dtype_name(dtype)}"
+    details += f" and {stats_words} statistics"
+    if small and name == "helix_small":
+        constants = _rows(layout) | {"stats_words": stats_words}
+        variant = kernel.variant(group, small[1], constants=constants, list_words=12)
+        plan = _plan(kernel, group, variant, small[0], True, details)
+        return Planned(plan, (*sizes, *constants.values()))
+
+    longer = max(layout.dim // 8, stats_packs)  # tiles are counted for the field with longer rows
     tiling = _tile(
         group, layout.entries * longer, channels, lambda tile: ceil_div(tile * stats_packs, longer)
     )
-    details = f"{dtype_name(dtype)} and {stats_words} statistics"
-    more = {"stats_words": stats_words}
-    plan, constants = _plan(
-        "helix_exchange", edited, group, layout, tiling, more, details, list_words=12
-    )
-    sizes = _inner(layout), layout.entries, tiling.stats_lanes, tiling.steps
-    return Planned(plan, (*sizes, *constants.values()))
+    constants = _rows(layout) | _tiles(tiling) | {"stats_words": stats_words}
+    variant = kernel.variant(group, tiling.lanes * group.size, constants=constants, list_words=12)
+    plan = _plan(kernel, group, variant, tiling.channels, tiling.single, details)
+    return Planned(plan, (*sizes, tiling.stats_lanes, tiling.steps, *constants.values()))
 
 
 def _unit_words(words: int, threads: int) -> int:
@@ -173,15 +191,16 @@ def plan_reduce(
         return (row - math.gcd(row, tile) + tile - 1) // row + 1
 
     tiling = _tile(group, layout.entries * row, 0, entries_touched)
-    tile = tiling.lanes * tiling.depth
-    more = {"stats_lanes": tiling.stats_lanes, "kind": STATS_KINDS.index(kind)}
-    more["words"] = _unit_words(4 * tile, tiling.lanes * group.size)
-    plan, constants = _plan(
-        *("helix_reduce", edited, group, layout, tiling, more, f"{dtype_name(dtype)} with {kind}"),
-        defines={"T": dtype},
-        shared_bytes=group.size * (16 * tile + 8 * tiling.stats_lanes),
-        list_words=9,
-    )
+    tile, threads = tiling.lanes * tiling.depth, tiling.lanes * group.size
+    constants = _rows(layout) | _tiles(tiling) | {"stats_lanes": tiling.stats_lanes}
+    constants |= {"kind": STATS_KINDS.index(kind), "words": _unit_words(4 * tile, threads)}
+    if edited is not None:
+        require_edit_of(edited, ("helix_reduce",))
+    kernel = edited or Kernel.builtin("helix_reduce")
+    shared_bytes = group.size * (16 * tile + 8 * tiling.stats_lanes)
+    variant = kernel.variant(group, threads, 1, {"T": dtype}, constants, shared_bytes, 9)
+    details = f"{layout.entries} entries of {layout.dim} {dtype_name(dtype)} with {kind}"
+    plan = _plan(kernel, group, variant, tiling.channels, tiling.single, details)
     return Planned(plan, (_inner(layout), layout.entries, tiling.steps, *constants.values()))
 
 
@@ -190,8 +209,7 @@ def plan_merge(group: Group, layout: Layout, dtype: torch.dtype, kind: str) -> P
     if (words := layout.entries * layout.dim // 2) > 4 * MAX_PACKS:
         raise ResourceExhausted(f"o has {4 * words} bytes a shard; the limit is {16 * MAX_PACKS}.")
     threads = min(256, budget.threads)
-    constants = {"nested": layout.nested, "row_packs": layout.dim // 8, "shards": layout.ranks}
-    constants["kind"] = STATS_KINDS.index(kind)
+    constants = _rows(layout) | {"shards": layout.ranks, "kind": STATS_KINDS.index(kind)}
     constants["words"] = _unit_words(words, threads * budget.multiprocessors)
     blocks = min(ceil_div(words, constants["words"] * threads), 16 * budget.multiprocessors)
     variant = kernel.variant(group, threads, 1, {"T": dtype}, constants, list_words=9)

@@ -82,4 +82,4 @@ _peer = partial(
     Contender, launches=True, peer=True, missing=partial(flashinfer_library.missing, "helix")
 )
 EXCHANGE = _peer("flashinfer", _exchange)
-EXCHANGE_THEN_MERGE = _peer("flashinfer/then our merge", _exchange_then_merge)
+EXCHANGE_THEN_MERGE = _peer("flashinfer/then-merge", _exchange_then_merge)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from workbench.collectives import reference
-from workbench.collectives.helix import helix_all_to_all, helix_merge, helix_reduce
+from workbench.collectives.helix import helix_all_to_all, helix_merge, helix_reduce, max_channels
+from workbench.collectives.helix_plan import EXCHANGE_KERNELS
 from workbench.experiments import flashinfer_helix
 from workbench.experiments.contenders import ours, plain_torch
 from workbench.experiments.movement import share_for_peers
@@ -91,6 +92,12 @@ def _unfused(trial: Trial) -> list[Setting]:
     return [Setting(run, outputs=outputs)]
 
 
+def _channel_counts(trial: Trial) -> list[dict[str, int]]:
+    most = 0 if trial.point["channels"] else max_channels(trial.world)
+    counts = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, most // 2, most}
+    return [{"channels": count} for count in sorted(counts) if 0 < count <= most]
+
+
 def _message_bytes(point: Point) -> int:
     return int(point["entries"] * point["ranks"] * (2 * point["dim"] + 8))
 
@@ -103,7 +110,7 @@ _experiment = partial(
     size="entries",
     positional=("partial_o", "softmax_stats"),
 )
-_CHECK_POINTS = ({"entries": 3, "dim": 64}, {"entries": 0, "dim": 64}, {"entries": 1, "dim": 8})
+_CHECK_POINTS = ({"entries": 3, "dim": 64}, {"entries": 0, "dim": 64}, {"entries": 1, "dim": 64})
 
 EXPERIMENTS = (
     _experiment(
@@ -115,10 +122,11 @@ EXPERIMENTS = (
         floor_bytes=lambda point: (4 * point["ranks"] - 2) * _message_bytes(point),
         operation=_exchange,
         contenders=(ours("workbench"), flashinfer_helix.EXCHANGE, plain_torch(_torch_exchange)),
-        kernels=("helix_exchange",),
+        kernels=EXCHANGE_KERNELS,
+        configurations=_channel_counts,
         options=lambda point, local_ranks: CHANNELS.unless_default(point),
         # The last takes several steps.
-        check_points=(*_CHECK_POINTS, {"entries": 40, "dim": 64, "channels": 1}),
+        check_points=(*_CHECK_POINTS, *({"entries": n, "dim": 64, "channels": 1} for n in (2, 40))),
     ),
     _experiment(
         name="helix_reduce",

@@ -236,6 +236,7 @@ EXPERIMENTS = (
         ),
         kernels=KERNELS,
         with_kernel=_round_trip,
+        configurations=lambda trial: [{"algorithm": "unfenced"}, {"algorithm": "fenced"}],
         check_points=(
             {"tokens": 37, "hidden": 64, "experts": 16, "top_k": 2},
             {"tokens": 4, "hidden": 320, "experts": 8, "top_k": 3, "layout": "by_expert"},

@@ -102,7 +102,7 @@ class Exchange:
             layout == "by_expert",
             bool(fp8),
         )
-        fenced = exchange_plan.wants_fences(group, sizes.max_tokens, sizes.row_bytes)
+        fenced = exchange_plan.wants_fences(group, sizes)
         self._sizes = sizes = sizes._replace(fenced=fenced)
         if sizes.most_value_bytes % 16:
             multiple = 16 if fp8 else 16 // dtype.itemsize

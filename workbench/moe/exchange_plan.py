@@ -1,4 +1,7 @@
-"""Grids of an exchange's kernels. They follow from its sizes alone, as token counts may differ."""
+"""Grids of an exchange's kernels. They follow from its sizes alone, as token counts may differ.
+
+The rules come from a sweep on an H200 (bf16, DeepSeek-V3's shape, 2 and 8 ranks sharing it).
+"""
 
 from typing import NamedTuple
 
@@ -10,14 +13,8 @@ from workbench.runtime.tensors import ceil_div, dtype_name
 
 SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
 _HALVES = {SEND: "send half", RECEIVE: "receive half", BOTH: "whole"}
-DISPATCH_THREADS = 256
-COMBINE_THREADS = 256
-DEPTH = 4
-# A grid of up to this part of the room lets the next launch start beside it.
-ROOM = 0.5
-COMBINE_ROOM = 0.5
-LOOPS = 1
-FENCE = 2
+_THREADS = 256
+_DEPTH = 4  # kernels/moe/moe_dispatch.cu
 
 
 class Planned(NamedTuple):
@@ -44,11 +41,15 @@ def _plan(
     return Planned(plan, tuple(constants.values()))
 
 
-def wants_fences(group: Group, max_tokens: int, row_bytes: int) -> bool:
+def wants_fences(group: Group, sizes: Sizes) -> bool:
     """Whether emptying a combine's places would take longer than a fence and a meeting."""
+    shape: dict[str, int | str] = {"dtype": dtype_name(sizes.dtype)}
+    shape |= {n: getattr(sizes, n) for n in ("experts", "hidden", "top_k", "by_expert", "fp8")}
+    if tuned := group.world.tuning.choose(group, "moe_exchange", sizes.max_tokens, **shape):
+        return tuned["algorithm"] == "fenced"
     budget = group.budget()
-    lanes = max_tokens * ceil_div(row_bytes, 32 * 16) * 32
-    return lanes > FENCE * budget.multiprocessors * budget.threads
+    lanes = sizes.max_tokens * ceil_div(sizes.row_bytes, 32 * 16) * 32
+    return lanes > 2 * budget.multiprocessors * budget.threads
 
 
 def _describe(sizes: Sizes, slot: str, halves: int) -> str:
@@ -62,16 +63,14 @@ def plan_dispatch(
     group: Group, kernel: Kernel, sizes: Sizes, slot: str, wire: Format, quantize: bool, halves: int
 ) -> Planned:
     budget = group.budget()
-    room = 2 * budget.multiprocessors * budget.threads  # at the kernel's 64 registers
-    lanes = sizes.max_tokens * ceil_div(wire.packs, 32) * 32
-    depth = (
-        1 if lanes <= room * ROOM else max(DEPTH // (sizes.dtype.itemsize if quantize else 1), 1)
-    )
+    # Threads in half of the room, at 64 registers each: the next launch can start beside them.
+    half = budget.multiprocessors * budget.threads
+    depth = 1
+    if sizes.max_tokens * ceil_div(wire.packs, 32) * 32 > half:
+        depth = _DEPTH // (sizes.dtype.itemsize if quantize else 1)
     lanes = sizes.max_tokens * ceil_div(wire.packs, 32 * depth) * 32
-    threads = min(
-        128 if lanes <= 128 * budget.multiprocessors else DISPATCH_THREADS, budget.threads
-    )
-    most = int(room * ROOM) if lanes <= 2 * room else room
+    threads = min(128 if lanes <= 128 * budget.multiprocessors else _THREADS, budget.threads)
+    most = half if lanes <= 4 * half else 2 * half
     blocks = min(ceil_div(min(lanes, most), threads), MAX_BLOCKS, 32768 // group.size)
     constants = {
         "max_tokens": sizes.max_tokens,
@@ -94,9 +93,9 @@ def plan_combine(group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: 
     budget, packs = group.budget(), sizes.row_bytes // 16
     room = budget.multiprocessors * budget.threads * (2 if group.size <= 2 else 1)
     lanes = sizes.max_tokens * ceil_div(packs, 32) * 32
-    threads = min(COMBINE_THREADS, budget.threads)
-    most = room * COMBINE_ROOM if lanes <= room * COMBINE_ROOM * LOOPS else room
-    blocks = ceil_div(min(lanes * (1 if sizes.fenced else group.size), int(most)), threads)
+    threads = min(_THREADS, budget.threads)
+    most = room // 2 if lanes <= room // 2 else room
+    blocks = ceil_div(min(lanes * (1 if sizes.fenced else group.size), most), threads)
     single = lanes <= blocks * threads
     pairs = ceil_div(lanes * group.size, blocks * threads) if single else group.size
     constants = {

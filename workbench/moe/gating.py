@@ -12,6 +12,7 @@ from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
+from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors, ceil_div, require_choice, require_integer
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -57,6 +58,7 @@ def rows_like(
     return rows
 
 
+@repeatable
 def gate(
     group: Group,
     logits: Tensors,

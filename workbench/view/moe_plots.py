@@ -103,8 +103,8 @@ def stage_findings(table: pd.DataFrame) -> Markdown:
         exchange = times["dispatch"] + times["combine"]
         lines.append(
             f"- With {tokens} token{'s' * (tokens != 1)} on each of {ranks} ranks "
-            f"(`{Path(routing).name.replace('`', '')}`), the stages add up to {times.sum():,.0f} µs. "
-            f"Dispatch and combine take {exchange:.1f} µs of that, or {exchange / times.sum():.0%}."
+            f"(`{Path(routing).name.replace('`', '')}`), the stages add up to {times.sum():,.0f} "
+            f"µs. Dispatch and combine take {exchange:.1f} µs, or {exchange / times.sum():.0%}."
         )
     return Markdown("\n".join(lines))
 

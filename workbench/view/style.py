@@ -17,7 +17,7 @@ _COLOURS = {
     "flashinfer/twoshot": "#c8371e",
     "workbench/unfused": "#2aa9c9",
     "flashinfer": "#ef8a17",
-    "flashinfer/then our merge": "#ef8a17",
+    "flashinfer/then-merge": "#ef8a17",
     "nccl": "#76b900",
     "torch": "#8a8a8a",
 }
