@@ -90,8 +90,8 @@ def plot_stages(table: pd.DataFrame) -> Plot:
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     figure.suptitle(literal(f"One MoE layer of {table.model.iloc[0]}, bfloat16"), fontsize=11)
     figure.caption(
-        f"{provenance(table)} Medians. Dispatch and combine run on all ranks, and the other stages on "
-        "the busiest rank alone."
+        f"{provenance(table)} Medians. Dispatch and combine run on all ranks, and the other "
+        "stages on the busiest rank alone."
     )
     return figure
 
