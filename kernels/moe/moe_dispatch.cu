@@ -97,8 +97,7 @@ __global__ void __launch_bounds__(256, 4)
   if (first_run < runs) load(first_run);
   if (first_choice < choices * size) load_choice(first_choice);
   wb::Comm comm = launch.enter();
-  const bool meets_first = new_shape && halves & SEND;
-  if (meets_first) comm.greet();
+  comm.greet();
   const auto area = [&](Area which) WB_LAMBDA { return comm.registered<char>() + areas[which]; };
   const auto totals = [&](int source) WB_LAMBDA {
     return area(COUNTS).as<int2>() + (source * gridDim.x + blockIdx.x);
@@ -127,7 +126,7 @@ __global__ void __launch_bounds__(256, 4)
       __syncthreads();  // and counted before any row is looked up
     }
     // Rows of another length lie across those of other sources, which may still be combined from.
-    if (meets_first) comm.meet(0);
+    if (new_shape) comm.meet(0);
 
     wb::phase("put");
     for (int index = first_run; index < runs; index += warps * gridDim.x) {
@@ -180,7 +179,6 @@ __global__ void __launch_bounds__(256, 4)
       }
     }
   }
-  if (!meets_first) comm.greet();
 
   if (halves & RECEIVE) {
     wb::phase("meet");

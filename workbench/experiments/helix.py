@@ -110,7 +110,7 @@ _experiment = partial(
     size="entries",
     positional=("partial_o", "softmax_stats"),
 )
-_CHECK_POINTS = ({"entries": 3, "dim": 64}, {"entries": 0, "dim": 64}, {"entries": 1, "dim": 64})
+_CHECK_POINTS = ({"entries": 3, "dim": 64}, {"entries": 1, "dim": 64}, {"entries": 0, "dim": 64})
 
 EXPERIMENTS = (
     _experiment(
