@@ -225,11 +225,6 @@ def test_two_micro_batches_in_flight_pass_the_check(layout, max_tokens):
             returning = exchange.combine(first.x, first, async_op=True)
             second = arriving.wait()
             got += [returning.wait(), exchange.combine(second.x, second)]
-            # Rows of another shape, in the slot that was just combined from.
-            x, ids, weights = both[0]
-            narrow = [(own[:, :8].contiguous(), own[:, :2].contiguous()) for own in x]
-            third = exchange.dispatch(narrow, ids, weights)
-            exchange.combine([own.new_zeros(*own.shape[:-1], 64) for own in third.x], third)
             for x, ids, weights in both:
                 here = [reference.on_rank(own, 12, 3) for own in ids]
                 times = [own.any(1).sum(1) for own in here]
@@ -341,3 +336,19 @@ def test_an_absent_rank_is_named_and_a_reset_recovers(backend):
             world.synchronize()
         world.reset()
         assert_round_trip(exchange, batch(world, [8] * 3, seed=1))
+
+
+def test_rows_of_another_shape_wait_for_a_combine_in_place():
+    def calls(kernel, world):
+        exchange = make(world, in_flight=1, kernel=kernel)
+        x, ids, weights = batch(world, [8] * 3)
+        narrow = [(own[:, :32].contiguous(), own[:, :2].contiguous()) for own in x]
+        sent = exchange.dispatch(x, ids, weights)
+        exchange.combine(sent.x, sent)
+        sent = exchange.dispatch(narrow, ids, weights)
+        return exchange.combine([own.new_zeros(3, 8, 64) for own in sent.x], sent)
+
+    hasty = wb.Kernel.builtin("moe_dispatch").replace("comm.meet(0);", ";")
+    assert wb.check(partial(calls, None), ranks=3, schedules=2, progress=False)
+    (race, *_) = wb.check(partial(calls, hasty), ranks=3, schedules=2, progress=False).races
+    assert "moe_combine.cu" in str(race) and "shared memory" not in str(race)

@@ -103,7 +103,8 @@ def _access(found: Any, launches: list[Queued]) -> Access:
 def _race(found: Any, launches: list[Queued]) -> Race:
     owner, nbytes = found["owner"], found["bytes"]
     where = f"{nbytes} bytes of shared memory on rank {owner}"
-    if place := launches[found["later"]["launch"]].place(found["address"], owner):
+    both = (launches[found[access]["launch"]] for access in ("later", "earlier"))
+    if place := next(filter(None, (each.place(found["address"], owner) for each in both)), None):
         where = f"bytes {place[1]} to {place[1] + nbytes - 1} of `{place[0]}`"
         where += f" on rank {owner}" if owner >= 0 else ""
     return Race(_access(found["earlier"], launches), _access(found["later"], launches), where)
