@@ -8,7 +8,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -21,8 +20,6 @@ from workbench.onesided import benchmarks, gin
 from workbench.onesided.transport import Switches
 from workbench.runtime.cuda import compiler, nvcc
 
-VERBS = wb.Kernel(Path(__file__).with_name("verbs.cu").read_text(), file="verbs.cu")
-
 
 @pytest.fixture
 def core(need):
@@ -32,17 +29,15 @@ def core(need):
     return nccl.core
 
 
-@pytest.mark.parametrize(
-    ("kernel", "sharing", "skip", "architecture"),
-    [(wb.Kernel.builtin("ping"), "thread", True, 90), (VERBS, "gpu", False, 100)],
-    ids=["ping", "every verb"],
-)
-def test_kernels_compile_against_nccl(core, monkeypatch, kernel, sharing, skip, architecture):
+def test_the_ping_and_every_other_verb_compile_against_nccl(core, monkeypatch):
+    others = "port.put_value(to, uint8_t(1)); port.put(to, from, 1, {0, 0}); port.read_counter(0);"
+    ready = "port.signal(peer, READY);"
+    kernel = wb.Kernel.builtin("ping").replace(ready, ready + others)
     if "-Ofc" in subprocess.check_output([nvcc.find_nvcc(), "--help"], text=True):
         monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Ofc=max")  # a fifth of the time
-    defines = Switches("nccl", sharing, skip, 1, 256, 1, 1).defines
+    defines = Switches("nccl", "thread", True, 1, 256, 1, 1).defines
     with wb.World(2, backend="cpu") as world:
-        cubin = compiler.build_cubin(kernel.variant(world, 32, defines=defines), architecture, 2, 1)
+        cubin = compiler.build_cubin(kernel.variant(world, 32, defines=defines), 90, 2, 1)
     assert cubin.read_bytes().startswith(b"\x7fELF") and b"ncclGin" in cubin.read_bytes()
 
 

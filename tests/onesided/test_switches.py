@@ -76,6 +76,7 @@ def test_the_other_experiments_deliver(backend, transport, name):
         ranks=3,
         nbytes=[4, 40_001 if not few else 33],
         transport=transport,
+        iterations=3,
         samples=1,
         progress=False,
         **both | few,

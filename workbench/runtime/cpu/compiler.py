@@ -36,6 +36,7 @@ _CLANG_FLAGS = [
     *("-mllvm", "-tsan-distinguish-volatile=1"),
     *("-mllvm", "-tsan-instrument-func-entry-exit=0"),
     *("-mllvm", "-tsan-instrument-read-before-write=1"),
+    *("-mllvm", "-disable-loop-idiom-all"),  # or a loop becomes libc's memset, which is not watched
 ]
 _LINK_FLAGS = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 
