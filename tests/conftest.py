@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -74,6 +73,10 @@ def python():
     return run
 
 
+def _size(variant):
+    return variant.cluster, variant.constants, repr(variant.defines)
+
+
 @pytest.fixture
 def compile_for_gpus(need, monkeypatch):
     """Compiles what `launch_all(world)` launches with a GPU's budget, and names those kernels.
@@ -97,8 +100,11 @@ def compile_for_gpus(need, monkeypatch):
 
     def compile_all(launch_all):
         names = set()
-        for cluster, architectures in ((1, [80]), (8, [90, 100])):
-            for variant, architecture in product(variants_of(launch_all, cluster), architectures):
+        for cluster, architecture in ((8, 90), (8, 100), (1, 80)):
+            variants = variants_of(launch_all, cluster)
+            if architecture != 90:  # the verbs differ between GPUs, and the shapes do not
+                variants = {each.source.name: each for each in sorted(variants, key=_size)}.values()
+            for variant in variants:
                 cubin = compiler.build_cubin(variant, architecture, 8, 8)
                 assert cubin.read_bytes().startswith(b"\x7fELF")
                 names.add(Path(variant.source.file).stem)

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -44,8 +47,14 @@ def test_what_cannot_be_checked_is_refused(call, message):
 
 
 def test_the_mutation_run_covers_every_communication_kernel():
-    on_disk = {path.stem for path in KERNELS.glob("*/*.cu") if "wb::Comm comm" in path.read_text()}
-    assert set(mutation.communication_kernels()) == on_disk - {"latency"}  # which is empty
+    kernels = {path.stem: wb.Kernel.builtin(path.stem).parsed for path in KERNELS.glob("*/*.cu")}
+    talking = {
+        name
+        for name, source in kernels.items()
+        for file, text in source.files.items()
+        if not file.startswith(("device/", "emulator/")) and re.search(r"\bwb::(Comm|Port)\b", text)
+    }
+    assert set(mutation.communication_kernels()) == talking - {"latency"}  # which is empty
 
 
 def test_mutants_are_steps_of_code_outside_the_twins():
@@ -57,8 +66,20 @@ def test_mutants_are_steps_of_code_outside_the_twins():
     assert mutants[1].text.endswith("raise<Order::relaxed>(p);")
 
 
-def test_the_check_catches_nine_mutants_in_ten(python):
-    done = python("-m", "workbench", "check", "--mutants", timeout=580)
-    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    for step in ("PDL wait", "buffer rotation", "barrier", "release", "acquire"):
-        assert step in done.stdout
+def test_the_check_catches_every_mutant_of_a_kernel(python):
+    done = python("-m", "workbench", "check", "--mutants", "helix_small")
+    assert done.returncode == 0 and "4 of 4" in done.stdout, done.stdout + done.stderr[-2000:]
+
+
+def test_the_check_catches_mutants_of_the_verbs():
+    """`workbench check --mutants` does all of them, which takes minutes."""
+
+    def of_a_meeting(mutant):
+        line = Path(KERNELS, mutant.file).read_text().splitlines()[mutant.line - 1]
+        return mutant.file == "device/comm.cuh" and re.search(
+            r"releases?\b|acquires|involved", line
+        )
+
+    outcomes = mutation.run_mutants(["helix_reduce"], 3, 2, progress=False, chosen=of_a_meeting)
+    assert {each.mutant.step for each in outcomes} == {"release", "acquire", "barrier"}
+    assert all(each.caught_by for each in outcomes)

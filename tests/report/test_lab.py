@@ -1,14 +1,15 @@
 """Drives JupyterLab in a real browser."""
 
+import ast
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
 import time
 from importlib.util import find_spec
 
+import nbformat
 import pytest
 
 from workbench.report.notebooks import find_notebooks
@@ -16,14 +17,39 @@ from workbench.report.notebooks import find_notebooks
 PATIENCE_MS = 400_000
 
 
-@pytest.fixture
-def lab(tmp_path, need):
-    """The address of `workbench lab` on copies of the notebooks, with a gap for the path."""
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+def with_only_the_panel(path):
+    """The panel's cell and those that it depends on. The report's test runs all of them."""
+    notebook, wanted = nbformat.read(path, 4), set()
+    kept = []
+    for cell in reversed([cell for cell in notebook.cells if cell.cell_type == "code"]):
+        if cell.source.startswith("%%kernel"):
+            made, used = {cell.source.split()[1]}, set()
+        else:
+            nodes = list(ast.walk(ast.parse(cell.source)))
+            names = [node for node in nodes if isinstance(node, ast.Name)]
+            made = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+            made |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+            used = {name.id for name in names} - made
+        if not kept or made & wanted:
+            kept.insert(0, cell)
+            wanted = wanted - made | used
+    notebook.cells = kept
+    return notebook
+
+
+@pytest.fixture(scope="module")
+def lab(folder, need):
+    """The address of `workbench lab` on `folder`, with a gap for the path."""
     need(find_spec("jupyterlab"), "jupyterlab")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    token, home = secrets.token_hex(16), tmp_path / "home"
+    token, home = secrets.token_hex(16), folder / "home"
     options = [
         *(
             "--no-browser",
@@ -34,7 +60,7 @@ def lab(tmp_path, need):
         ),
         *(
             f"--IdentityProvider.token={token}",
-            f"--notebook-dir={tmp_path}",
+            f"--notebook-dir={folder}",
             "--LabApp.news_url=None",
         ),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -44,7 +70,7 @@ def lab(tmp_path, need):
         f"JUPYTER{name}_DIR": str(home / name) for name in ("_CONFIG", "_DATA", "LAB_WORKSPACES")
     }
     command = [sys.executable, "-m", "workbench", "lab", *options]
-    with (tmp_path / "lab.log").open("w") as log:
+    with (folder / "lab.log").open("w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | private)
     try:
         deadline = time.monotonic() + 120
@@ -53,7 +79,7 @@ def lab(tmp_path, need):
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
                     break
             assert server.poll() is None and time.monotonic() < deadline, (
-                tmp_path / "lab.log"
+                folder / "lab.log"
             ).read_text()
             time.sleep(0.3)
         yield f"http://127.0.0.1:{port}/lab/tree/{{}}?token={token}"
@@ -63,12 +89,12 @@ def lab(tmp_path, need):
 
 
 @pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
-def test_moving_a_control_changes_the_plot(path, page, lab, tmp_path):
+def test_moving_a_control_changes_the_plot(path, page, lab, folder):
     from playwright.sync_api import expect
 
-    shutil.copy(path, tmp_path)
+    nbformat.write(with_only_the_panel(path), folder / path.name)
     page.set_default_timeout(PATIENCE_MS)
-    page.goto(lab.format(path.name))
+    page.goto(lab.format(path.name) + "&reset")
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
     )
@@ -84,3 +110,4 @@ def test_moving_a_control_changes_the_plot(path, page, lab, tmp_path):
     expect(code).to_contain_text("ranks=3", timeout=PATIENCE_MS)
     page.wait_for_function("document.querySelector('.workbench-panel img').complete")
     assert picture.screenshot() != before
+    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")

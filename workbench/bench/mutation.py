@@ -1,7 +1,7 @@
 """Tests the checker: breaks each synchronising step of the built-in kernels, one at a time."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from workbench.bench.check import check
@@ -10,7 +10,7 @@ from workbench.experiments import all_experiments
 from workbench.experiments.record import Experiment
 from workbench.runtime.errors import KernelFault
 from workbench.runtime.kernel import Kernel
-from workbench.runtime.source import only_code
+from workbench.runtime.source import is_runtime_file, only_code
 
 _CALL = r"\((?:[^(){};]|\([^();]*\)|\{[^{}]*\})*\);"
 # What is removed, how it is found, and what is left in its place.
@@ -63,9 +63,17 @@ def mutants_of(file: str, text: str) -> Iterator[Mutant]:
 
 
 def run_mutants(
-    names: Sequence[str] = (), ranks: int = 4, schedules: int = 8, progress: Progress = True
+    names: Sequence[str] = (),
+    ranks: int = 4,
+    schedules: int = 8,
+    progress: Progress = True,
+    chosen: Callable[[Mutant], bool] | None = None,
 ) -> list[Outcome]:
-    """Mutate the kernels `names` (by default all) and their headers. The originals must pass."""
+    """Mutate the kernels `names`, by default all, whose originals must pass.
+
+    Unless `chosen` says otherwise, the verbs are mutated only when all kernels are there to notice.
+    """
+    chosen = chosen or (lambda mutant: not (names and is_runtime_file(mutant.file)))
     experiments = {
         name: each for name, each in communication_kernels().items() if not names or name in names
     }
@@ -76,6 +84,7 @@ def run_mutants(
         for file, text in sorted(files.items())
         if not file.startswith("emulator/")
         for mutant in mutants_of(file, text)
+        if chosen(mutant)
     ]
 
     def finding(name: str, kernel: Kernel) -> str | None:
