@@ -33,9 +33,10 @@ def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
             got = module.alltoall_dcp_native(o[rank], stats[rank], workspace, rank, len(o), pdl)
             return [each if isinstance(each, Tensor) else torch.from_dlpack(each) for each in got]
 
-    def run(module: Any, workspace: Tensor, pdl: bool) -> tuple[list[Tensor], ...]:
+    def run(module: Any, workspace: Tensor, pdl: bool, left_room: bool) -> tuple[list[Tensor], ...]:
         with world.rank_streams():
             got = [launch(module, workspace, pdl, rank) for rank in range(world.size)]
+        world.backend.note_foreign_launches(left_room)
         return tuple(map(list, zip(*got, strict=True)))
 
     found: list[tuple[Callable[[], Any], dict[str, Any]]] = []
@@ -55,10 +56,11 @@ def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
                 # On a shared GPU it can read a line's flag before its data. Once all its FIFO slots
                 # have held these very inputs, that shows only where a call wraps around them.
                 for _ in range(_FIFO_SLOTS):
-                    run(module, workspaces[count], False)
+                    run(module, workspaces[count], False, False)
             kept += 1
+            left_room = 2 * len(o) * share.blocks <= share.resident_blocks
             configuration = {"multiprocessors": count, **grid, "pdl": pdl}
-            found.append((partial(run, module, workspaces[count], pdl), configuration))
+            found.append((partial(run, module, workspaces[count], pdl, left_room), configuration))
     if not found:
         raise Unavailable("It refuses this shape, or its ranks' blocks cannot all be resident.")
     return found

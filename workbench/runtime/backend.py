@@ -151,6 +151,13 @@ class Backend(ABC):
         """The stream that a local rank's launches go to now."""
         return torch.cuda.current_stream(self.devices[index])
 
+    def note_foreign_launches(self, left_room: bool) -> None:
+        """Another library's kernels, which wait and trigger early, are on the ranks' streams.
+
+        `left_room` says that they take at most half of the GPU.
+        """
+        return
+
     def compile_ahead(self, variants: Sequence[Variant]) -> None:
         """Compile side by side what is about to be used, where that saves time."""
         return

@@ -3,7 +3,7 @@
 import ast
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
 from workbench.experiments.record import Parameter
 from workbench.runtime.errors import InvalidArgument, KernelFault
+from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
 from workbench.view.rank_plots import plot_traffic
@@ -137,11 +138,14 @@ class Article:
         return table
 
     def timings(self, table: pd.DataFrame, stored_as: str | None = None) -> pd.DataFrame:
-        """`table` if it was timed; otherwise the stored GPU results, labelled as such."""
+        """`table` if it was timed; otherwise the stored GPU results, labelled as such, if any."""
         if table.latency_us.notna().any():
             return table
         names = [stored_as] if stored_as else table.experiment.unique()
-        stored = pd.concat(map(reference_results, names), ignore_index=True)
+        found = [name for name in names if (REFERENCE_RESULTS / f"{name}.json").is_file()]
+        if not found:
+            return table.iloc[:0]
+        stored = pd.concat(map(reference_results, found), ignore_index=True)
         stored.attrs["stored"] = True
         return stored
 
@@ -167,6 +171,13 @@ class Article:
                 contender.settings(record.trial(world, at))[0].run()
                 counted[title] = copy.deepcopy(world.traffic)
         return plot_traffic(counted)
+
+
+def if_timed(show: Callable[..., Any], table: pd.DataFrame, *arguments: Any) -> Any:
+    """`show(table, ...)`, unless `timings` had nothing to give."""
+    if table.empty:
+        return Markdown("*This needs a GPU: the emulator times nothing, and no result is stored.*")
+    return show(table, *arguments)
 
 
 def beside_log(table: pd.DataFrame, path: object) -> Plot:

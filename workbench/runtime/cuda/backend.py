@@ -57,7 +57,8 @@ class CudaBackend(Backend):
         self.topology = "multi-gpu" if len(set(uuids)) == size > 1 else "shared-gpu"
         self._rank_streams: list[torch.cuda.Stream] = []
         self._forked = False
-        self._left_room: dict[int, bool] = {}  # by the last launch on each rank's stream
+        # Of ranks whose stream's last launch triggers early: whether it left room for its like.
+        self._left_room: dict[int, bool] = {}
 
     def can_map(self) -> bool:
         processes = self._processes
@@ -147,10 +148,12 @@ class CudaBackend(Backend):
                         driver.order_after(stream, earlier)
                 launch = launcher.launch
                 if self._forked:
-                    # The last launch left room for one of its own size, not for a wide one.
-                    if self._left_room.get(indexes[0]) and not has_room:
+                    # A launch that starts early without room would crowd out other ranks' blocks.
+                    left_room = self._left_room.pop(indexes[0], None)
+                    if left_room is not None and not (left_room and has_room):
                         launch = launcher.launch_late
-                    self._left_room[indexes[0]] = has_room
+                    if has_room:
+                        self._left_room[indexes[0]] = True
                 launch(stream, call.pack(indexes, self._world_size, has_room))
         finally:
             if selected != before:
@@ -165,6 +168,9 @@ class CudaBackend(Backend):
 
     def reset(self) -> None:
         self.synchronize()
+
+    def note_foreign_launches(self, left_room: bool) -> None:
+        self._left_room = dict.fromkeys(range(len(self.devices)), left_room)
 
     def stream_of(self, index: int) -> torch.cuda.Stream:
         return self._rank_streams[index] if self._forked else super().stream_of(index)
