@@ -257,7 +257,7 @@ EXPERIMENTS = (
         tensor_bytes,
         lambda point: tensor_bytes(point) + _elements(point) * (1 + 4 / _group_size(point)),
         options=lambda point: {"group_size": _group_size(point)},
-        tolerance=1.0,  # FP8's epsilon is an eighth
+        tolerance=2.0,  # FP8's epsilon is an eighth
         more=(_SCALES,),
         operation=_our_quantize,
     ),

@@ -1,0 +1,196 @@
+"""The layer kernels beside torch and the copy floor: a notebook's sweeps, plots and sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from IPython.display import Markdown
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+
+from workbench.bench.results import reference_results
+from workbench.experiments import find_experiment
+from workbench.experiments.layers import EXPERIMENTS
+from workbench.experiments.record import TOKENS
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.tensors import ceil_div, require_choice, require_integer
+from workbench.view.article import Article
+from workbench.view.call_panel import CallPanel
+from workbench.view.style import Plot, size_label, tidy, where
+
+DECODE_TOKENS = 128  # and fewer
+_COLOURS = {"workbench": "#0b5cad", "torch.compile": "#ef8a17", "torch": "#8a8a8a"}
+# How often a layer of Llama 3 8B in FP8 calls each, its width, and whether ranks split that.
+_IN_A_LAYER = {
+    "norm": (2, 4096, False),
+    "quantize": (2, 4096, False),
+    "rope_write": (1, 4096, True),
+    "activation": (1, 14336, True),
+}
+
+
+def source(table: pd.DataFrame) -> str:
+    origin = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
+    return f"{origin} ({where(table.device.iloc[0], table.topology.iloc[0])})."
+
+
+class LayerStudy:
+    def __init__(self, run: Article, compiled: bool) -> None:
+        require_choice("compiled", compiled, (False, True))
+        self._run, self._measured = run, None
+        self._contenders = [name for name in _COLOURS if compiled or name != "torch.compile"]
+
+    def sweep(self) -> pd.DataFrame:
+        tables = []
+        for record in EXPERIMENTS:
+            more = {"scales": ["token", "group"]} if record.name == "quantize" else {}
+            tables.append(self._run.sweep(record.name, contenders=self._contenders, **more))
+        table = pd.concat(tables, ignore_index=True)
+        table.attrs = tables[0].attrs
+        if table.latency_us.notna().any():
+            self._measured = table
+        return table
+
+    @property
+    def timings(self) -> pd.DataFrame:
+        """Those of this run, or without a GPU the stored ones."""
+        return stored_timings() if self._measured is None else self._measured
+
+    def plot_latency(self) -> Plot:
+        def draw(axes: Axes, rows: pd.DataFrame) -> None:
+            _lines(axes, rows, rows.latency_us, rows.latency_p10_us, rows.latency_p90_us)
+            floor = rows.groupby("tokens").copy_floor_us.min()
+            axes.plot(floor.index, floor, "k--", lw=1, label="copy floor")
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(numticks=99))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
+
+        return self._grid(draw, "latency (µs)")
+
+    def plot_roofline(self) -> Plot:
+        def draw(axes: Axes, rows: pd.DataFrame) -> None:
+            times = rows.latency_us, rows.latency_p10_us, rows.latency_p90_us
+            _lines(axes, rows, *(rows.copy_floor_us / each for each in times))
+            axes.axhline(1, color="k", ls="--", lw=1, label="copy floor")
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+        return self._grid(draw, "share of the copy floor's speed")
+
+    def findings(self) -> Markdown:
+        """With the stored results too, if this run had no torch.compile."""
+        tables = [self.timings]
+        if "torch.compile" not in set(tables[0].contender):
+            tables.append(stored_timings())
+        return Markdown("\n\n".join(map(_findings, tables)))
+
+    def plot_layer(self, ranks: int, tokens: int) -> Plot:
+        """What the kernels cost one rank in one layer, read off the timings by input size."""
+        table, ranks = self.timings, require_integer("ranks", ranks, 1)
+        figure = Plot(8, 3.6)
+        axes, names = figure.subplots(), [name for name in _COLOURS if name in set(table.contender)]
+        for place, contender in enumerate(names):
+            costs = []
+            for name, (calls, width, is_split) in _IN_A_LAYER.items():
+                shape = {"tokens": tokens, "hidden": ceil_div(width, ranks) if is_split else width}
+                record = find_experiment(name)
+                nbytes = record.message_bytes(record.grid(shape)[0])
+                rows = table[(table.experiment == name) & (table.contender == contender)]
+                rows = rows[rows.scales != "group"].dropna(subset="latency_us")
+                if rows.empty or nbytes > rows["bytes"].max():
+                    raise InvalidArgument(
+                        f"No timing of {name} is as large as {size_label(nbytes)}."
+                    )
+                known = rows.groupby("bytes").latency_us.min()
+                costs.append(calls * np.interp(nbytes, known.index, known))
+            at = np.arange(len(costs)) + (place - (len(names) - 1) / 2) * 0.27
+            label = f"{contender}: {sum(costs):.1f} µs in all"
+            axes.bar_label(
+                axes.bar(at, costs, 0.25, color=_COLOURS[contender], label=label),
+                fmt="%.1f",
+                fontsize=8,
+            )
+        axes.set_xticks(
+            range(len(costs)), [f"{n} x {name}" for name, (n, *_) in _IN_A_LAYER.items()]
+        )
+        axes.set(
+            ylabel="µs", title=f"One rank of {ranks} in a layer of Llama 3 8B, {tokens} tokens"
+        )
+        figure.legend(loc="outside right center", frameon=False, fontsize=9)
+        tidy(axes)
+        figure.caption(f"An estimate, interpolated by input size. {source(table)}")
+        return figure
+
+    def panel(self) -> CallPanel:
+        controls = {"ranks": ((1, 2, 3, 4, 8), 4), "tokens": (TOKENS.choices, 16)}
+        return CallPanel("study.plot_layer", self.plot_layer, **controls)
+
+    def _grid(self, draw: Any, label: str) -> Plot:
+        table, figure = self.timings, Plot(12, 6.6)
+        grid = figure.subplots(2, 3, sharex=True, sharey=True)
+        for axes, (title, rows) in zip(grid.flat, _kernels(table), strict=True):
+            draw(axes, rows)
+            axes.set_title(title, fontsize=10)
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
+            tidy(axes)
+        for axes in grid[-1]:
+            axes.set_xlabel("tokens")
+        for axes in grid[:, 0]:
+            axes.set_ylabel(label)
+        figure.legend(
+            *grid[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
+        )
+        first = _one_shape(table).iloc[0]
+        figure.suptitle(f"{first['dtype']}, hidden {first.hidden}", fontsize=11)
+        figure.caption(f"{source(table)} Median, with the 10th to 90th percentile as a band.")
+        return figure
+
+
+def stored_timings() -> pd.DataFrame:
+    table = pd.concat([reference_results(each.name) for each in EXPERIMENTS], ignore_index=True)
+    table.attrs["stored"] = True
+    return table
+
+
+def _one_shape(table: pd.DataFrame) -> pd.DataFrame:
+    keys = table[["ranks", "hidden", "dtype"]]
+    return table[(keys == keys.iloc[0]).all(axis=1) & table.latency_us.notna()]
+
+
+def _kernels(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    rows = _one_shape(table)
+    titles = rows.experiment + (", by " + rows.scales).fillna("")
+    for title, own in rows.groupby(titles, sort=False):
+        yield str(title), own.sort_values("tokens")
+
+
+def _lines(axes: Axes, rows: pd.DataFrame, *figures: pd.Series) -> None:
+    for name, colour in _COLOURS.items():
+        if (own := rows.contender == name).any():
+            middle, *band = (each[own] for each in figures)
+            width = 2.5 if name == "workbench" else 1.3
+            axes.plot(rows.tokens[own], middle, "o-", color=colour, label=name, lw=width, ms=4)
+            axes.fill_between(rows.tokens[own], *band, color=colour, alpha=0.2, linewidth=0)
+
+
+def _findings(table: pd.DataFrame) -> str:
+    lines = [f"{source(table)}\n"]
+    for title, rows in _kernels(table):
+        times = rows.pivot_table("latency_us", "tokens", "contender")
+        large = rows[rows.contender == "workbench"].iloc[-1]
+        text = (
+            f"- `{title}` runs at **{large.copy_floor_us / large.latency_us:.0%}** of the copy "
+            f"floor's speed at {large.tokens:,} tokens."
+        )
+        rival = "torch.compile" if "torch.compile" in times else "torch"
+        if rival in times and len(
+            ratios := (times[rival] / times.workbench).loc[:DECODE_TOKENS].dropna()
+        ):
+            text += (
+                f" Up to {ratios.index[-1]} tokens it is {ratios.min():.2f}x to "
+                f"{ratios.max():.2f}x as fast as `{rival}`."
+            )
+        lines.append(text)
+    return "\n".join(lines)
