@@ -20,7 +20,7 @@ _TYPES = (
 _MAX_ROWS = 2**31 - 1
 _BLOCK_THREADS = 128  # of a block that has many teams
 # The chunks that a thread takes when there is enough work to fill the GPU, as measured on an H200.
-BUSY_ITEMS = {"norm": 2, "quantize": 4, "softmax": 4, "activation": 2, "rope": 2}
+BUSY_ITEMS = {"norm": 2, "quantize": 2, "groups": 4, "softmax": 4, "activation": 2, "rope": 2}
 
 
 @dataclass(frozen=True)

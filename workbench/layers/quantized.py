@@ -118,7 +118,7 @@ def quantize(
         launch(
             group,
             "quantize",
-            row_grid(group, "quantize", rows, size),
+            row_grid(group, "groups" if groups > 1 else "quantize", rows, size),
             {**read, **written},
             {**shape, "pads": pad_rows > 1, "finds_scale": scale is None},
             {"rows": rows, "tokens": tokens},
