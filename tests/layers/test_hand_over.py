@@ -72,9 +72,7 @@ def test_decoders_that_do_not_pair_are_refused(worlds):
             layers.HandOver(worlds(ranks), *pair)
 
 
-def test_it_compiles_for_gpus(compile_for_gpus):
-    def launch_all(world):
-        port = wb.onesided.Port(world)
-        port.launch(wb.Kernel.builtin("hand_over"), port.window(16), 0, 0, 0, 0, 0, 0)
-
-    assert compile_for_gpus(launch_all) == {"hand_over"}
+def test_a_receiver_that_does_not_wait_fails_the_check():
+    step = "port.take_signal(peer, signal, awaited, block);"
+    broken = wb.Kernel.builtin("hand_over").replace(step, ";")
+    assert wb.check(broken, ranks=2, progress=False).races

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from workbench.layers import options
 from workbench.layers.decoder import Decoder
+from workbench.layers.link import Link
 from workbench.layers.paged import KvCache
-from workbench.onesided import Port
 from workbench.runtime import overlap
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
-from workbench.runtime.kernel import Kernel
 from workbench.runtime.tensors import ceil_div
 
-_MAX_BLOCKS, _ALIGNMENT = 32, 256
+_ALIGNMENT = 256
 
 
 class HandOver:
@@ -67,19 +66,18 @@ class HandOver:
         some: Any = prefill or decode
         sizes = [ceil_div(each.nbytes, _ALIGNMENT) * _ALIGNMENT for each in _parts(some, 0)]
         self._starts = [0, *accumulate(sizes)]
-        self._port = Port(group, transport=transport, signals=len(some.lengths))
-        self._window = self._port.window(self._starts[-1])
+        self._link = Link(group, self._starts[-1], len(some.lengths), transport)
         self._parts = [
             self._adopt(decoder, places) if decoder else []
             for decoder, places in zip(self._decoders, self._places, strict=True)
         ]
-        self._peers = [(rank + half) % group.size for rank in group.local_ranks]
-        budget = group.budget()
-        self._grid = {
-            "blocks": min(budget.multiprocessors, _MAX_BLOCKS),
-            "threads": min(budget.threads, 256),
-        }
-        self._launch(0, 0)  # processes meet to compile, and may not be together again
+        self._peers = [
+            [
+                (rank + half) % group.size if rank // half == role else None
+                for rank in group.local_ranks
+            ]
+            for role in (0, 1)
+        ]
 
     def send(self, tokens: Sequence[int], request: int = 0, to_request: int | None = None) -> None:
         """Append `tokens` to a request of `prefill`, and send it to one of `decode`, which is idle.
@@ -100,7 +98,7 @@ class HandOver:
         def put(part: int, rows: int, rows_of_request: int) -> None:
             start, row = self._starts[part], ranks[0][part][0].nbytes
             to, source = (start + each * rows_of_request * row for each in (target, request))
-            launch = partial(self._launch, 0, target, to, source, rows * row)
+            launch = partial(self._link.put, self._peers[0], target, to, source, rows * row)
             handles.append(overlap.run(self._group, True, launch, None))
 
         def put_layer(layer: int) -> None:
@@ -121,7 +119,7 @@ class HandOver:
         """Wait for a request of `decode`, and give its last hidden state, for `decode.logits`."""
         requests, ranks = self._role(1).requests, self._parts[1]
         request = requests.index("request", request)
-        self._launch(1, request, awaited=len(ranks[0]) * self._grid["blocks"])
+        self._link.wait(self._peers[1], request, len(ranks[0]))
         length = int(ranks[0][-1][request])
         self._group.world.raise_if_failed()
         requests.lengths[request] = length
@@ -136,7 +134,7 @@ class HandOver:
     def _adopt(self, decoder: Decoder, places: list[int]) -> list[list[Tensor]]:
         ranks = []
         for index, place in enumerate(places):
-            memory = self._window.local[place]
+            memory = self._link.memory[place]
             ranks.append(
                 [
                     memory[start : start + old.nbytes].view(old.dtype).view(old.shape).copy_(old)
@@ -150,20 +148,6 @@ class HandOver:
             for _ in decoder.caches
         ]
         return ranks
-
-    def _launch(
-        self,
-        role: int,
-        signal: int,
-        to: int = 0,
-        source: int = 0,
-        nbytes: int = 0,
-        awaited: int = 0,
-    ) -> None:
-        places = range(len(self._peers))
-        counts = ([n * (at in self._places[role]) for at in places] for n in (nbytes, awaited))
-        arguments = self._window, self._peers, signal, to, source, *counts
-        self._port.launch(Kernel.builtin("hand_over"), *arguments, **self._grid)
 
 
 def _ranks(decoder: object, ranks_of_both: int) -> list[tuple[int, torch.device]] | None:

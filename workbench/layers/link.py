@@ -1,0 +1,42 @@
+"""A window on every rank, and puts between them that count in signals."""
+
+from collections.abc import Sequence
+
+from workbench.onesided import Port
+from workbench.runtime.group import Group
+from workbench.runtime.kernel import Kernel, require_edit_of
+
+_MAX_BLOCKS, _MAX_THREADS = 32, 256
+Peers = Sequence[int | None]  # for each local rank; None if it takes no part
+
+
+class Link:
+    def __init__(
+        self,
+        group: Group,
+        nbytes: int,
+        signals: int = 1,
+        transport: str = "direct",
+        kernel: Kernel | None = None,
+    ) -> None:
+        self._kernel, budget = kernel or Kernel.builtin("hand_over"), group.budget()
+        require_edit_of(self._kernel, ["hand_over"])
+        self._port = Port(group, transport=transport, signals=signals)
+        self._window = self._port.window(nbytes)
+        self.memory = self._window.local
+        self._blocks = min(budget.multiprocessors, _MAX_BLOCKS)
+        self._threads = min(budget.threads, _MAX_THREADS)
+        # Processes meet to compile, and may not be together again.
+        self.wait([None] * len(group.devices), 0, 0)
+
+    def put(self, peers: Peers, signal: int, to: int, source: int, nbytes: int) -> None:
+        self._launch(peers, signal, to, source, nbytes, 0)
+
+    def wait(self, peers: Peers, signal: int, puts: int) -> None:
+        """Later work on the stream sees that many more of the peer's puts."""
+        self._launch(peers, signal, 0, 0, 0, puts * self._blocks)
+
+    def _launch(self, peers: Peers, signal: int, to: int, source: int, *counts: int) -> None:
+        own = ([0 if peer is None else count for peer in peers] for count in counts)
+        arguments = self._window, [peer or 0 for peer in peers], signal, to, source, *own
+        self._port.launch(self._kernel, *arguments, blocks=self._blocks, threads=self._threads)
