@@ -16,6 +16,7 @@ from workbench.bench.results import reference_results, save_results
 from workbench.layers import Decoder
 from workbench.layers.random_models import random_model
 from workbench.runtime.errors import InvalidArgument, KernelFault
+from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.world import World
 from workbench.view.article import RESULTS_PREFIX, Article, parse_value
 from workbench.view.call_panel import CallPanel
@@ -30,26 +31,32 @@ _COLOURS = {
     "workbench/expert": "#b45fd0",
     "workbench/helix": "#c8371e",
 }
+_NO_TIMINGS = "Times need a GPU, and none are stored: `sh reports/layers.sh` measures them."
 _NO_MODELS = Markdown("Nothing ran here: the models need `pip install transformers`.")
 
 
 class DecodeStudy:
     def __init__(self, run: Article, model: object, parallel: object, **options: Any) -> None:
-        self._run, self._options, self._measured = run, options, None
+        self._run, self._options = run, options
+        self._checked: pd.DataFrame | None = None
         self._models = MODEL.parse_all(parse_value(model))
         self._modes = MODE.parse_all(parse_value(parallel))
 
     def who_sends_what(self) -> Plot | Markdown:
-        """One token of a small model on the emulator."""
-        if not find_spec("transformers"):
-            return _NO_MODELS
-        name, counted = str(self._models[0]), {}
-        model = random_model(name)
+        return (
+            self.plot_traffic(str(self._models[0]), 4) if find_spec("transformers") else _NO_MODELS
+        )
+
+    def plot_traffic(self, model: str, ranks: int) -> Plot:
+        """One step of four requests through a small model, on the emulator."""
+        network, counted = random_model(model), {}
         for mode in map(str, self._modes):
-            if (name, mode) != ("llama", "expert"):
-                with World(4, backend="cpu") as world:
-                    Decoder(world, model, parallel=mode, max_length=16, max_tokens=16)([[1]] * 4)
+            if (model, mode) != ("llama", "expert"):
+                with World(ranks, backend="cpu") as world:
+                    Decoder(world, network, parallel=mode, max_length=16, max_tokens=16)([[1]] * 4)
                     counted[mode] = copy.deepcopy(world.traffic)
+        if not counted:
+            raise InvalidArgument("llama has no experts, so there is nothing to run.")
         return plot_traffic(counted)
 
     def check(self) -> Markdown:
@@ -65,9 +72,7 @@ class DecodeStudy:
                 save_results(table, Path(f"{prefix}.decode_step.{suffix}"))
         for row in table[~table.correct].itertuples():
             raise KernelFault(f"{row.contender} is wrong for {row.model} at {row.ranks} ranks.")
-        if table.latency_us.notna().any():
-            self._measured = table
-        ratios = table.error / table.own_error
+        self._checked, ratios = table, table.error / table.own_error
         return Markdown(
             f"**All {len(table)}** steps give the logits of transformers "
             f"({where(table.device.iloc[0], table.topology.iloc[0])}). Their error is "
@@ -75,30 +80,33 @@ class DecodeStudy:
         )
 
     @property
-    def timings(self) -> pd.DataFrame:
-        """Those of this run, or without a GPU the stored ones."""
-        return reference_results("decode_step") if self._measured is None else self._measured
+    def timings(self) -> pd.DataFrame | None:
+        """Those of this run, or without a GPU any stored ones."""
+        if self._checked is not None and self._checked.latency_us.notna().any():
+            return self._checked
+        is_stored = (REFERENCE_RESULTS / "decode_step.json").is_file()
+        return reference_results("decode_step") if is_stored else None
 
-    def plot_steps(self) -> Plot:
-        table = self.timings
+    def plot_steps(self) -> Plot | Markdown:
+        if (table := self.timings) is None:
+            return _NO_MODELS if self._checked is None else _plot_bytes(self._checked)
         models = list(table.groupby("model", sort=False))
         figure = Plot(4 * len(models) + 2.6, 6.6)
         grid = figure.subplots(2, len(models), squeeze=False, sharex="col")
         for (top, bottom), (_, rows) in zip(grid.T, models, strict=True):
-            _bars(top, rows, with_compute=True)
-            _bars(bottom, rows, with_compute=False)
+            _bars(top, rows, "communication_us", "latency_us")
+            _bars(bottom, rows, "communication_us")
             top.set_title(_title(rows), fontsize=10)
             bottom.set_xlabel("ranks")
         grid[0, 0].set_ylabel("step (µs): compute is pale")
         grid[1, 0].set_ylabel("communication alone (µs)")
-        pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in grid[1])
-        named = {label: bar for each in pairs for bar, label in each}
-        figure.legend(named.values(), named, loc="outside right center", frameon=False)
+        _legend(figure)
         figure.caption(source(table))
         return figure
 
     def plot_modes(self, model: str, ranks: int) -> Plot:
-        table = self.timings
+        if (table := self.timings) is None:
+            raise InvalidArgument(_NO_TIMINGS)
         rows = table[(table.model == model) & (table.ranks == ranks)].iloc[::-1]
         if rows.empty:
             raise InvalidArgument(f"These timings have no {model} at {ranks} ranks.")
@@ -119,7 +127,8 @@ class DecodeStudy:
         return figure
 
     def findings(self) -> Markdown:
-        table = self.timings
+        if (table := self.timings) is None:
+            return Markdown(_NO_TIMINGS)
         lines = [f"{source(table)}\n"]
         for (model, ranks), rows in table.groupby(["model", "ranks"], sort=False):
             by_name = rows.set_index("contender")
@@ -136,7 +145,10 @@ class DecodeStudy:
         return Markdown("\n".join(lines))
 
     def panel(self) -> CallPanel:
-        models, ranks = (self.timings[key].unique().tolist() for key in ("model", "ranks"))
+        if (table := self.timings) is None:
+            choices = {"model": (MODEL.choices, self._models[0]), "ranks": ((2, 3, 4, 8), 4)}
+            return CallPanel("study.plot_traffic", self.plot_traffic, **choices)
+        models, ranks = (table[key].unique().tolist() for key in ("model", "ranks"))
         controls = {"model": (models, models[0]), "ranks": (ranks, 4 if 4 in ranks else ranks[-1])}
         return CallPanel("study.plot_modes", self.plot_modes, **controls)
 
@@ -146,18 +158,35 @@ def _title(rows: pd.DataFrame) -> str:
     return f"{first.model}: {first.layers} layers, {first.requests} x {first.length} tokens"
 
 
-def _bars(axes: Axes, rows: pd.DataFrame, with_compute: bool) -> None:
-    ranks, names = (
-        sorted(set(rows.ranks)),
-        [name for name in _COLOURS if name in set(rows.contender)],
-    )
+def _plot_bytes(table: pd.DataFrame) -> Plot:
+    models = list(table.groupby("model", sort=False))
+    figure = Plot(4 * len(models) + 2.6, 3.6)
+    grid = figure.subplots(1, len(models), squeeze=False)[0]
+    for axes, (_, rows) in zip(grid, models, strict=True):
+        _bars(axes, rows, "wire_bytes")
+        axes.set(title=_title(rows), xlabel="ranks", ylabel="bytes that the busiest rank sends")
+    _legend(figure)
+    figure.caption(f"Counted on the CPU emulator. {_NO_TIMINGS.replace('`', '')}")
+    return figure
+
+
+def _legend(figure: Plot) -> None:
+    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    named = {label: bar for each in pairs for bar, label in each}
+    figure.legend(named.values(), named, loc="outside right center", frameon=False)
+
+
+def _bars(axes: Axes, rows: pd.DataFrame, column: str, whole: str | None = None) -> None:
+    """What `column` leaves of `whole` is pale."""
+    ranks = sorted(set(rows.ranks))
+    names = [name for name in _COLOURS if name in set(rows.contender)]
     width = 0.84 / len(names)
     for place, name in enumerate(names):
         own, colour = rows[rows.contender == name], _COLOURS[name]
         at = np.searchsorted(ranks, own.ranks) + (place - (len(names) - 1) / 2) * width
-        talking = own.communication_us
-        axes.bar(at, talking, width, color=colour, label=name.removeprefix("workbench/"))
-        if with_compute:
-            axes.bar(at, own.latency_us - talking, width, bottom=talking, color=colour, alpha=0.3)
+        axes.bar(at, own[column], width, color=colour, label=name.removeprefix("workbench/"))
+        if whole is not None:
+            rest = own[whole] - own[column]
+            axes.bar(at, rest, width, bottom=own[column], color=colour, alpha=0.3)
     axes.set_xticks(range(len(ranks)), ranks)
     tidy(axes)

@@ -17,7 +17,7 @@ from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import ceil_div, require_choice, require_integer
 from workbench.view.article import Article
 from workbench.view.call_panel import CallPanel
-from workbench.view.style import Plot, size_label, tidy, where
+from workbench.view.style import Plot, tidy, where
 
 DECODE_TOKENS = 128  # and fewer
 _COLOURS = {"workbench": "#0b5cad", "torch.compile": "#ef8a17", "torch": "#8a8a8a"}
@@ -88,32 +88,19 @@ class LayerStudy:
     def plot_layer(self, ranks: int, tokens: int) -> Plot:
         """What the kernels cost one rank in one layer, read off the timings by input size."""
         table, ranks = self.timings, require_integer("ranks", ranks, 1)
+        found = {name: _layer_costs(table, name, ranks, tokens) for name in _COLOURS}
+        if not (known := {name: costs for name, costs in found.items() if costs}):
+            raise InvalidArgument(f"No timings are as large as a layer of {tokens} tokens.")
         figure = Plot(8, 3.6)
-        axes, names = figure.subplots(), [name for name in _COLOURS if name in set(table.contender)]
-        for place, contender in enumerate(names):
-            costs = []
-            for name, (calls, width, is_split) in _IN_A_LAYER.items():
-                shape = {"tokens": tokens, "hidden": ceil_div(width, ranks) if is_split else width}
-                record = find_experiment(name)
-                nbytes = record.message_bytes(record.grid(shape)[0])
-                rows = table[(table.experiment == name) & (table.contender == contender)]
-                rows = rows[rows.scales != "group"].dropna(subset="latency_us")
-                if rows.empty or nbytes > rows["bytes"].max():
-                    raise InvalidArgument(
-                        f"No timing of {name} is as large as {size_label(nbytes)}."
-                    )
-                known = rows.groupby("bytes").latency_us.min()
-                costs.append(calls * np.interp(nbytes, known.index, known))
-            at = np.arange(len(costs)) + (place - (len(names) - 1) / 2) * 0.27
-            label = f"{contender}: {sum(costs):.1f} µs in all"
-            axes.bar_label(
-                axes.bar(at, costs, 0.25, color=_COLOURS[contender], label=label),
-                fmt="%.1f",
-                fontsize=8,
+        axes, places = figure.subplots(), np.arange(len(_IN_A_LAYER))
+        for index, (name, costs) in enumerate(known.items()):
+            at, label = (
+                places + (index - (len(known) - 1) / 2) * 0.27,
+                f"{name}: {sum(costs):.1f} µs",
             )
-        axes.set_xticks(
-            range(len(costs)), [f"{n} x {name}" for name, (n, *_) in _IN_A_LAYER.items()]
-        )
+            bars = axes.bar(at, costs, 0.25, color=_COLOURS[name], label=label)
+            axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        axes.set_xticks(places, [f"{n} x {name}" for name, (n, *_) in _IN_A_LAYER.items()])
         axes.set(
             ylabel="µs", title=f"One rank of {ranks} in a layer of Llama 3 8B, {tokens} tokens"
         )
@@ -133,6 +120,8 @@ class LayerStudy:
             draw(axes, rows)
             axes.set_title(title, fontsize=10)
             axes.set_xscale("log", base=2)
+            sizes = rows.tokens.unique()
+            axes.set_xticks(sizes[:: ceil_div(len(sizes), 6)])
             axes.xaxis.set_major_formatter("{x:g}")
             tidy(axes)
         for axes in grid[-1]:
@@ -154,6 +143,21 @@ def stored_timings() -> pd.DataFrame:
     return table
 
 
+def _layer_costs(table: pd.DataFrame, contender: str, ranks: int, tokens: int) -> list[float]:
+    """Empty if that would go beyond what the contender was timed at."""
+    costs = []
+    for name, (calls, width, is_split) in _IN_A_LAYER.items():
+        shape = {"tokens": tokens, "hidden": ceil_div(width, ranks) if is_split else width}
+        record = find_experiment(name)
+        nbytes = record.message_bytes(record.grid(shape)[0])
+        rows = table[(table.experiment == name) & (table.contender == contender)]
+        times = rows[rows.scales != "group"].groupby("bytes").latency_us.min().dropna()
+        if times.empty or nbytes > times.index[-1]:
+            return []
+        costs.append(calls * float(np.interp(nbytes, times.index, times)))
+    return costs
+
+
 def _one_shape(table: pd.DataFrame) -> pd.DataFrame:
     keys = table[["ranks", "hidden", "dtype"]]
     return table[(keys == keys.iloc[0]).all(axis=1) & table.latency_us.notna()]
@@ -169,10 +173,12 @@ def _kernels(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _lines(axes: Axes, rows: pd.DataFrame, *figures: pd.Series) -> None:
     for name, colour in _COLOURS.items():
         if (own := rows.contender == name).any():
-            middle, *band = (each[own] for each in figures)
+            # A size that it was not timed at leaves a gap.
+            sizes = rows.tokens.unique()
+            middle, *band = (x[own].set_axis(rows.tokens[own]).reindex(sizes) for x in figures)
             width = 2.5 if name == "workbench" else 1.3
-            axes.plot(rows.tokens[own], middle, "o-", color=colour, label=name, lw=width, ms=4)
-            axes.fill_between(rows.tokens[own], *band, color=colour, alpha=0.2, linewidth=0)
+            axes.plot(sizes, middle, "o-", color=colour, label=name, lw=width, ms=4)
+            axes.fill_between(sizes, *band, color=colour, alpha=0.2, linewidth=0)
 
 
 def _findings(table: pd.DataFrame) -> str:
