@@ -23,7 +23,10 @@ lint: $(VENV)/.installed-dev
 
 # Measures reports/reference/ again. Needs a GPU and `workbench doctor --build-peers`.
 reference: $(VENV)/.installed
-	PATH="$(abspath $(BIN)):$$PATH" sh reports/reference.sh
+	for area in reference helix moe balance onesided layers tuning; do \
+	  PATH="$(abspath $(BIN)):$$PATH" WORKBENCH_TUNING_FILE=/nonexistent/tuning.json \
+	    sh reports/$$area.sh || exit; \
+	done
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -86,12 +86,12 @@ def test_every_channel_count(backend, ranks):
             wb.helix_all_to_all(world, *sent, channels=most + 1)
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_the_rank_axis_may_be_anywhere(backend, axis):
+@pytest.mark.parametrize(("axis", "in_steps"), [(0, False), (1, False), (2, False), (1, True)])
+def test_the_rank_axis_may_be_anywhere(backend, axis, in_steps):
     with wb.World(4, backend=backend) as world:
-        rows = [3, 5]
+        rows, dim = ([1024 if backend == "cuda" else 4, 8], 128) if in_steps else ([3, 5], 24)
         rows.insert(axis, 4)
-        o = [torch.randn(*rows, 24, device=d).half() for d in world.devices]
+        o = [torch.randn(*rows, dim, device=d).half() for d in world.devices]
         lse = [torch.randn(rows, device=d) for d in world.devices]
         got = wb.helix_all_to_all(world, o, lse, rank_dim=axis)
         assert_exchanged((o, lse), got, axis)

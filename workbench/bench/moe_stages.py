@@ -94,7 +94,7 @@ def _measure(
         return [{**point, "contender": stage} for stage in stages]
 
     busiest = max(range(world.size), key=lambda rank: int(sent.offsets[rank][-1]))
-    with World(1, backend="cuda") as alone:
+    with World(1, backend=world.backend.name) as alone:
         one = Layer(alone, shape, weights, max_tokens=1, in_flight=1)
         runs: tuple[Callable[[], Any], ...] = (
             partial(one.route, [x[:tokens]]),

@@ -4,7 +4,7 @@ import pandas as pd
 
 from workbench.collectives.helix import max_channels
 from workbench.view.article import Article
-from workbench.view.style import Plot, provenance, tidy
+from workbench.view.style import Plot, log_y, provenance, tidy
 
 
 def sweep_channels(run: Article) -> pd.DataFrame:
@@ -28,9 +28,9 @@ def plot_channels(table: pd.DataFrame) -> Plot:
             for value in chosen[metric]:
                 axes.axhline(value, color=line.get_color(), linestyle=":", linewidth=1)
         axes.set_xscale("log", base=2)
-        axes.set(yscale="log", xlabel="channels")
+        axes.set(xlabel="channels")
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_major_formatter("{x:g}")
+        log_y(axes)
         tidy(axes)
     grid[0].set_ylabel("latency (µs)")
     grid[1].set_ylabel("bus bandwidth (GB/s)")

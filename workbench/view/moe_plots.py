@@ -16,7 +16,7 @@ from workbench.models import ModelShape
 from workbench.moe import Exchange, draw_routing
 from workbench.runtime.world import World
 from workbench.view.article import parse_value
-from workbench.view.style import Plot, literal, provenance, tidy, where
+from workbench.view.style import Plot, literal, log_y, provenance, tidy, where
 
 _STAGE_COLOURS = ("#8e44ad", "#0b5cad", "#b5b5b5", "#2aa9c9", "#6f6f6f")
 
@@ -120,9 +120,9 @@ def plot_skew(table: pd.DataFrame) -> Plot:
         band = rows.latency_p10_us, rows.latency_p90_us
         axes.fill_between(rows.tokens, *band, color=line.get_color(), alpha=0.2, linewidth=0)
     axes.set_xscale("log", base=2)
-    axes.set(yscale="log", xlabel="tokens a rank", ylabel="dispatch plus combine (µs)")
+    axes.set(xlabel="tokens a rank", ylabel="dispatch plus combine (µs)")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_major_formatter("{x:g}")
+    log_y(axes)
     axes.legend(frameon=False, title="routing")
     axes.set_title(f"{ours.ranks.iloc[0]} ranks, hidden {ours.hidden.iloc[0]}", fontsize=11)
     tidy(axes)

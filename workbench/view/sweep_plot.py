@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.tensors import require_choice
-from workbench.view.style import Plot, colours, literal, size_label, tidy, where
+from workbench.view.style import Plot, colours, literal, log_y, size_label, tidy, where
 
 METRICS = {
     "latency_us": "latency (µs)",
@@ -154,10 +154,10 @@ def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str])
 
     sizes = FuncFormatter(lambda value, _: size_label(value))
     size_axis(axes, panel["bytes"])
-    if panel[metric].min() > 0 and metric not in ("algbw", "busbw"):
-        axes.set_yscale("log", base=2 if metric == "wire_bytes" else 10)
-        if metric != "wire_bytes":
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=99))
-        axes.yaxis.set_major_formatter(sizes if metric == "wire_bytes" else "{x:g}")
+    if panel[metric].min() > 0 and metric == "wire_bytes":
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter(sizes)
         axes.yaxis.set_minor_formatter(NullFormatter())
+    elif panel[metric].min() > 0 and metric not in ("algbw", "busbw"):
+        log_y(axes)
     tidy(axes)

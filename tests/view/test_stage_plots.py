@@ -1,0 +1,62 @@
+"""The code that only a GPU's timings reach, with a clock that the test sets."""
+
+import pytest
+
+import workbench as wb
+from workbench.bench import moe_stages
+from workbench.view import article, helix_plots, moe_plots
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    times = iter([5.0, 7.0, 100.0, 18.0, 20.0] * 2)
+
+    class Timed:
+        def __init__(self, world, run, *method):
+            run()
+            self.samples = [next(times)] * 3
+
+    monkeypatch.setattr(moe_stages, "Timed", Timed)
+    monkeypatch.setattr(moe_stages, "interleave", lambda *_: None)
+    monkeypatch.setattr(wb.World, "topology", "made up")
+    return moe_stages.sweep_stages("deepseek-v3", ranks=2, tokens=[1, 3], backend="cpu")
+
+
+def test_a_combine_is_what_it_adds_to_a_dispatch(stages):
+    assert stages.correct.all()
+    assert stages.latency_us.tolist() == [5, 7, 100, 11, 20] * 2
+    assert (
+        "add up to 143 µs. Dispatch and combine take 18.0" in moe_plots.stage_findings(stages).data
+    )
+    (axes,) = moe_plots.plot_stages(stages).axes
+    assert max(bar.get_x() + bar.get_width() for bar in axes.patches) == 143
+
+
+def test_a_wrong_layer_gets_no_time(monkeypatch):
+    monkeypatch.setattr(wb.moe.Layer, "routed_experts", lambda self, sent: sent.x)
+    table = moe_stages.sweep_stages("mixtral", ranks=2, tokens=1, backend="cpu")
+    assert not table.correct.any() and table.latency_us.isna().all()
+
+
+def with_made_up_times(table):
+    times = table["bytes"] / 1e3 + 2 + table.index % 3
+    spread = {"latency_p10_us": 0.9 * times, "latency_p90_us": 1.1 * times}
+    return table.assign(latency_us=times, busbw=table["bytes"] / times / 1e3, **spread)
+
+
+def test_a_line_for_each_routing_and_entry_count():
+    point = {"ranks": 2, "tokens": [1, 2], "hidden": 64, "routing": ["uniform", "hot"]}
+    table = with_made_up_times(wb.sweep("moe_exchange", backend="cpu", **point))
+    assert [line.get_label() for line in moe_plots.plot_skew(table).axes[0].lines] == point[
+        "routing"
+    ]
+    run = article.Article("helix_all_to_all", backend="cpu", ranks=2, entries=[1, 2, 4], dim=64)
+    figure = helix_plots.plot_channels(with_made_up_times(helix_plots.sweep_channels(run)))
+    assert figure.axes[0].get_legend_handles_labels()[1] == ["1", "4"]
+
+
+def test_a_notebook_goes_on_where_no_result_is_stored():
+    run = article.Article("helix_all_to_all", backend="cpu", ranks=2, entries=1, dim=64)
+    table = run.sweep("helix_all_to_all")
+    assert "needs a GPU" in article.if_timed(wb.plot, run.timings(table, "nothing")).data
+    assert article.if_timed(wb.plot, run.timings(table)).png()
