@@ -32,7 +32,5 @@ def test_its_headline_comes_from_the_stored_results():
 def test_its_helix_figure_does_too():
     ratios = article.speedups(wb.reference_results("helix_all_to_all"), "flashinfer")
     mean, words = np.exp(np.log(ratios).mean()), " ".join(README.split())
-    assert (
-        f"**{mean:.2f}x as fast as FlashInfer's** over {len(ratios)} points, and at least {ratios.min():.2f}x"
-        in words
-    )
+    assert f"**{mean:.2f}x as fast as FlashInfer's** over {len(ratios)} points" in words
+    assert f"and at least {ratios.min():.2f}x at each. The [MoE" in words

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import workbench as wb
 from workbench.experiments import find_experiment, nccl
 from workbench.experiments.compare import first_difference
+from workbench.moe import reference
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
@@ -75,6 +76,26 @@ def compare_movement(world, group, oracle, count):
         assert torch.equal(wb.all_to_all(group, x, input_splits=[sent]), right)
 
 
+def compare_helix_and_moe(world):
+    for name in ("helix_all_to_all", "helix_reduce"):
+        point = {"entries": [3, 200], "dim": 64, "contenders": ["workbench"]}
+        assert wb.sweep(name, world=world, samples=1, calls=1, **point).correct.all()
+    shape = wb.ModelShape(64, 8, 2, 32)
+    if not world.maps_memory:
+        with pytest.raises(wb.Unimplemented, match="map each other's memory"):
+            wb.moe.Layer(world, shape)
+        return
+    weights = wb.moe.Weights.random(shape, device=world.devices[0])
+    layer, x = wb.moe.Layer(world, shape, weights, max_tokens=9), draw(world, 3 * RANK, 64)
+    y = layer(x.bfloat16())  # the first process has no tokens
+    routing = reference.gate(x @ weights.router.float().T, top_k=2)
+    for got, *token in zip(y, x, *routing, strict=True):
+        wanted = reference.routed(*token, weights, shape)
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
+    with pytest.raises(wb.InvalidArgument, match="exchanges differ"):
+        wb.moe.Layer(world, shape, weights, max_tokens=1 + RANK)
+
+
 def agrees(backend, map_memory=True):
     with wb.World.from_process_group(backend=backend, timeout=60, map_memory=map_memory) as world:
         assert world.local_ranks == [RANK] and world.size == SIZE
@@ -94,6 +115,7 @@ def agrees(backend, map_memory=True):
             )
             result = nccl.through_process_group(trial, dist.group.WORLD).run()
             assert first_difference(result, trial.expected, 8.0) is None
+        compare_helix_and_moe(world)
         table = wb.sweep("all_reduce", world=world, tokens=2, hidden=64, samples=2, calls=2)
         assert table.correct.all() and set(table.transport) == {world.transport}
         assert ("nccl" in set(table.contender)) == (dist.get_backend() == "nccl")
