@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.bench.launches import recording, replay
 from workbench.bench.results import describe_environment, to_table
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.record import RANKS, Parameter
@@ -88,27 +88,9 @@ def _error(logits: Tensor, exact: Tensor) -> float:
     return float(distances.median())  # rounding can send any one token to other experts
 
 
-@contextmanager
-def _recording(world: World) -> Iterator[list[Call]]:
-    """The launches that communicate, or that pack what was communicated."""
-    backend: Any = world.backend
-    calls, submit = [], backend.submit
-
-    def record(call: Call) -> None:
-        if not call.plan.variant.source.file.startswith(("layers/", "moe/moe_gate")):
-            calls.append(call)
-        submit(call)
-
-    backend.submit = record
-    try:
-        yield calls
-    finally:
-        del backend.submit
-
-
-def _replay(world: World, calls: Sequence[Call]) -> None:
-    for call in calls:
-        world.backend.submit(call)
+def _communicates(call: Call) -> bool:
+    """Or packs what was communicated."""
+    return not call.plan.variant.source.file.startswith(("layers/", "moe/moe_gate"))
 
 
 def _measure(
@@ -144,8 +126,9 @@ def _measure(
             world.traffic.clear()
         else:
             run()  # workspaces have their final size before any call is recorded
-        with _recording(world) as calls:
+        with recording(world) as launched:
             error = _error(run(), exact)
+        calls = list(filter(_communicates, launched))
         row = {"experiment": "decode_step", "contender": contender, "ranks": world.size, **point}
         row |= {"error": error, "correct": error <= 2 * point["own_error"]}
         row |= dict.fromkeys(("latency_us", "algbw", "busbw"), math.nan)
@@ -154,7 +137,7 @@ def _measure(
         if emulated:
             row["wire_bytes"] = int(world.traffic.bytes.sum(1).max())
         elif row["correct"]:
-            runs: list[Any] = [run, *([partial(_replay, world, calls)] if calls else [])]
+            runs: list[Any] = [run, *([partial(replay, world, calls)] if calls else [])]
             timing.append((row, [Timed(world, each, "graph", False, _CALLS) for each in runs]))
     interleave([each for _, timed in timing for each in timed], samples)
     for row, (whole, *alone) in timing:
