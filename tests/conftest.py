@@ -32,6 +32,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The whole report takes minutes. Started last, it would leave the other workers idle.
+    items.sort(key=lambda item: "test_an_installed_wheel" not in item.name)
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from workbench.moe import exchange_plan
 from workbench.moe.exchange_plan import BOTH, RECEIVE, SEND
 from workbench.moe.gating import FLOATS, MAX_TOP_K, rows_like, token_rows
+from workbench.moe.payload import payload, require_aligned, require_outside
 from workbench.moe.slot import RETURNS, Format, Sizes, Slot
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
-from workbench.runtime.tensors import Tensors, ceil_div, like_input, require_choice, require_integer
+from workbench.runtime.tensors import Tensors, like_input, require_choice, require_integer
 
 LAYOUTS = ("by_rank", "by_expert")
 KERNELS = ("moe_dispatch", "moe_combine")
@@ -152,7 +152,7 @@ class Exchange:
         """
         self._require_usable()
         sizes, group = self._sizes, self.group
-        values, scales, wire = self._payload(x)
+        values, scales, wire = payload(group, sizes, x)
         tokens = [len(own) for own in values]
         if max(tokens) > sizes.max_tokens:
             raise ResourceExhausted(
@@ -175,7 +175,7 @@ class Exchange:
                 f"{len(self._slots)} dispatches already await their combine. Combine one, or make "
                 f"the exchange with in_flight={len(self._slots) + 1}."
             )
-        _require_outside([slot], {"x": values, "ids": choices, "weights": shares})
+        require_outside([slot], {"x": values, "ids": choices, "weights": shares})
 
         def launch(halves: int) -> None:
             kernel = self._kernels["moe_dispatch"]
@@ -241,10 +241,10 @@ class Exchange:
             "expert_outputs", y, (*rows.x[0].shape[:-1], sizes.hidden), sizes.dtype
         )
         result = rows_like(group, "out", out, sent._tokens, sizes.hidden, sizes.dtype)
-        _require_aligned({"expert_outputs": y, "out": result})
+        require_aligned({"expert_outputs": y, "out": result})
         if out is not None:
             tensors.require_apart({"out": result}, {"expert_outputs": y})
-            _require_outside(self._slots, {"out": result})
+            require_outside(self._slots, {"out": result})
         in_slot = [own.data_ptr() == first.data_ptr() for own, first in zip(y, rows.x, strict=True)]
         weights = rows.weights if sizes.by_expert and apply_weights else None
 
@@ -284,41 +284,6 @@ class Exchange:
         if busy is not None and busy not in self._busy:
             raise InvalidArgument("This call was started before the world was reset.")
 
-    def _payload(self, x: Tensors) -> tuple[list[Tensor], list[Tensor] | None, Format]:
-        sizes, ranks = self._sizes, x if isinstance(x, list) else [x]
-        if isinstance(x, tuple) and len(x) == 2:
-            parts: Any = x
-        elif ranks and all(isinstance(own, tuple) and len(own) == 2 for own in ranks):
-            parts = [own[0] for own in ranks], [own[1] for own in ranks]
-        else:
-            values = token_rows(self.group, "x", x)
-            rows_like(self.group, "x", values, list(map(len, values)), sizes.hidden, sizes.dtype)
-            _require_aligned({"x": values})
-            wire = Format(sizes.dtype, sizes.hidden)
-            if sizes.fp8:
-                wire = Format(
-                    torch.float8_e4m3fn, sizes.hidden, scale_width=ceil_div(sizes.hidden, 128)
-                )
-            return values, None, wire
-        values = token_rows(self.group, "x's values", parts[0])
-        scales = token_rows(self.group, "x's scales", parts[1])
-        wire = Format(values[0].dtype, values[0].shape[1], scales[0].dtype, scales[0].shape[1])
-        tokens = list(map(len, values))
-        rows_like(self.group, "x's scales", scales, tokens, wire.scale_width, wire.scale_dtype)
-        nbytes = wire.width * wire.dtype.itemsize
-        if nbytes % 16 or not 0 < nbytes <= sizes.most_value_bytes:
-            raise InvalidArgument(
-                f"x's values have {nbytes} bytes a row; they must have a multiple of 16, from 16 "
-                f"to {sizes.most_value_bytes}."
-            )
-        if wire.scale_bytes > sizes.most_scale_bytes:
-            raise InvalidArgument(
-                f"x's scales have {wire.scale_bytes} bytes a row, and the exchange has room for "
-                f"{sizes.most_scale_bytes}."
-            )
-        _require_aligned({"x's values": values})
-        return values, scales, wire
-
     def _pack(self, slot: Slot, wire: Format) -> None:
         sizes, group = self._sizes, self.group
         sorting, (packing, constants) = group.planned(
@@ -343,21 +308,3 @@ def _release(group: Group, names: list[str]) -> None:
         group.world.backend.synchronize()
     for name in names:
         group.release_workspace(name)
-
-
-def _require_aligned(named: dict[str, list[Tensor]]) -> None:
-    for name, per_rank in named.items():
-        for index, tensor in enumerate(per_rank):
-            if tensor.numel() and tensor.data_ptr() % 16:
-                raise InvalidArgument(f"{name}[{index}] is not aligned to 16 bytes.")
-
-
-def _require_outside(slots: list[Slot], named: dict[str, list[Tensor]]) -> None:
-    """Peers may be writing to a slot."""
-    for slot in slots:
-        for name, per_rank in named.items():
-            for index, (tensor, memory) in enumerate(zip(per_rank, slot.window.local, strict=True)):
-                if 0 <= tensor.data_ptr() - memory.data_ptr() < slot.window.nbytes:
-                    raise InvalidArgument(
-                        f"{name}[{index}] lies in the exchange's buffer; copy it."
-                    )
