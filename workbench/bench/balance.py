@@ -17,7 +17,7 @@ from torch import Tensor
 
 from workbench.balance import Balancer, Placement, Statistics, route
 from workbench.balance.reference import Routes
-from workbench.bench.results import describe_environment, to_table
+from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
 from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, draw_routing
@@ -58,7 +58,7 @@ def step_cost(
                     row = _row(world, "balanced_step", name, right[name], timed.get(name))
                     added = np.median(timed.get(name, math.nan) - timed.get(PLAIN, math.nan))
                     rows.append(row | {"ranks": size, "tokens": count, "added_us": float(added)})
-    return _table(rows)
+    return measured_table(rows)
 
 
 def _steps(layer: Layer) -> dict[str, Callable[[list[Tensor]], Any]]:
@@ -121,7 +121,7 @@ def expert_times(
                         | {"ranks": placement.ranks, "rank": rank, "tokens": count, "rows": len(x)}
                         | {"model": shape.name, "loads": source}
                     )
-    return _table(rows)
+    return measured_table(rows)
 
 
 def _rows_of_slots(
@@ -166,9 +166,3 @@ def _row(world: World, experiment: str, name: str, correct: bool, samples: Any) 
         "device": world.device_name,
         "topology": world.topology,
     }
-
-
-def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    table = to_table(rows)
-    table.attrs = {"environment": describe_environment(), "skipped": {}}
-    return table

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.bench.launches import recording, replay
-from workbench.bench.results import describe_environment, to_table
+from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.record import RANKS, Parameter
 from workbench.layers import Decoder
@@ -73,9 +73,7 @@ def sweep_decode_step(
                 rows += _measure(world, network, applying, tokens, exact, point, samples)
     if not rows:
         raise InvalidArgument("llama has no experts, so there is nothing to run.")
-    table = to_table(rows)
-    table.attrs = {"environment": describe_environment(), "skipped": {}}
-    return table
+    return measured_table(rows)
 
 
 def _last_logits(network: Any, tokens: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.bench.launches import recording, replay
-from workbench.bench.results import describe_environment, to_table
+from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.moe import ROUTING
 from workbench.experiments.record import RANKS, TOKENS
@@ -63,9 +63,7 @@ def sweep_stages(
                 rows += _measure(world, shape, weights, int(size), str(kind), samples)
     except torch.OutOfMemoryError as error:
         raise ResourceExhausted(f"One layer of {shape.name} does not fit: {error}") from error
-    table = to_table(rows)
-    table.attrs = {"environment": describe_environment(), "skipped": {}}
-    return table
+    return measured_table(rows)
 
 
 def _measure(

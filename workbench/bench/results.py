@@ -54,6 +54,15 @@ def to_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(_FIGURES, float) | {"correct": bool})
 
 
+def measured_table(
+    rows: Sequence[Mapping[str, Any]], skipped: Mapping[str, str] | None = None
+) -> pd.DataFrame:
+    """Rows that were measured just now, with the environment and who could not run."""
+    table = to_table(rows)
+    table.attrs = {"environment": describe_environment(), "skipped": dict(skipped or {})}
+    return table
+
+
 def save_results(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a sweep as JSON, which `load_results` reads, or as CSV for a spreadsheet."""
     path = Path(path)

@@ -11,7 +11,7 @@ import torch
 from workbench.bench import peer_process
 from workbench.bench.measure import Method, Row, measure
 from workbench.bench.progress import Progress, progress_bar
-from workbench.bench.results import describe_environment, to_table
+from workbench.bench.results import measured_table
 from workbench.bench.timer import MODES
 from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
@@ -84,9 +84,7 @@ def sweep(
                     rows += found
                     advance()
     skipped |= {row["contender"]: row["note"] for row in rows if row["correct"] is None}
-    table = to_table([row for row in rows if row["correct"] is not None])
-    table.attrs = {"environment": describe_environment(), "skipped": skipped}
-    return table
+    return measured_table([row for row in rows if row["correct"] is not None], skipped)
 
 
 def where_to_run(world: World | None, backend: str, parameters: dict[str, object]) -> str:

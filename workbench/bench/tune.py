@@ -11,7 +11,7 @@ import pandas as pd
 
 from workbench.bench.measure import Row, first_fault, wrong_after_timing
 from workbench.bench.progress import Progress, progress_bar
-from workbench.bench.results import describe_environment, to_table
+from workbench.bench.results import measured_table
 from workbench.bench.sweep import checked_grid, where_to_run
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments import all_experiments, find_experiment
@@ -81,9 +81,7 @@ def tune(
                     rows += tuner.series(series, advance)
     if not rows:
         raise InvalidArgument(f"{record.name} has nothing to tune with these parameters.")
-    table = to_table(rows)
-    table.attrs = {"environment": describe_environment(), "skipped": {}}
-    return table
+    return measured_table(rows)
 
 
 def _by_size(points: list[Point], size: str) -> list[list[Point]]:

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.collectives.helix_fields import Layout
-from workbench.runtime.backend import Variant
+from workbench.runtime.backend import FLAG_COUNT, Variant
 from workbench.runtime.errors import NotForThisKernel, ResourceExhausted
 from workbench.runtime.group import Group
-from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.kernel import Kernel, builtin_or_edit, require_edit_of
 from workbench.runtime.launch import Plan
 from workbench.runtime.tensors import ceil_div, dtype_name
 
 STATS_KINDS = ("max_sum", "lse", "lse2")  # as kernels/collectives/helix_softmax.cuh numbers them
 MAX_PACKS = 2**28  # for a peer; the kernels count their words in 32 bits
 _MOST_BYTES = {"sentinel": 10 << 20, "staging": 19 << 20}
-_FLAGS = 32768  # kernels/device/call.cuh
 _DEPTH = 4  # kernels/collectives/helix_trade.cuh
 _THREADS = 512
 EXCHANGE_KERNELS = ("helix_small", "helix_exchange")
@@ -60,7 +59,7 @@ def workspace_bytes(group: Group) -> int:
 def max_channels(group: Group) -> int:
     """Two blocks on a multiprocessor, while the staging buffer holds their narrowest tiles."""
     held = _MOST_BYTES["staging"] // (2 * 2 * 2 * _THREADS * 16)
-    return min(2 * group.budget().multiprocessors, held, _FLAGS // group.size)
+    return min(2 * group.budget().multiprocessors, held, FLAG_COUNT // group.size)
 
 
 def _tile(group: Group, packs: int, channels: int, stats_lanes: Callable[[int], int]) -> Tiling:
@@ -194,9 +193,7 @@ def plan_reduce(
     tile, threads = tiling.lanes * tiling.depth, tiling.lanes * group.size
     constants = _rows(layout) | _tiles(tiling) | {"stats_lanes": tiling.stats_lanes}
     constants |= {"kind": STATS_KINDS.index(kind), "words": _unit_words(4 * tile, threads)}
-    if edited is not None:
-        require_edit_of(edited, ("helix_reduce",))
-    kernel = edited or Kernel.builtin("helix_reduce")
+    kernel = builtin_or_edit("helix_reduce", edited)
     shared_bytes = group.size * (16 * tile + 8 * tiling.stats_lanes)
     variant = kernel.variant(group, threads, 1, {"T": dtype}, constants, shared_bytes, 9)
     details = f"{layout.entries} entries of {layout.dim} {dtype_name(dtype)} with {kind}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from workbench.onesided import Port
 from workbench.runtime.group import Group
-from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.kernel import Kernel, builtin_or_edit
 
 _MAX_BLOCKS, _MAX_THREADS = 32, 256
 Peers = Sequence[int | None]  # for each local rank; None if it takes no part
@@ -19,8 +19,7 @@ class Link:
         transport: str = "direct",
         kernel: Kernel | None = None,
     ) -> None:
-        self._kernel, budget = kernel or Kernel.builtin("hand_over"), group.budget()
-        require_edit_of(self._kernel, ["hand_over"])
+        self._kernel, budget = builtin_or_edit("hand_over", kernel), group.budget()
         self._port = Port(group, transport=transport, signals=signals)
         self._window = self._port.window(nbytes)
         self.memory = self._window.local

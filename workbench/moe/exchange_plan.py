@@ -6,6 +6,7 @@ The rules come from a sweep on an H200 (bf16, DeepSeek-V3's shape, 2 and 8 ranks
 from typing import NamedTuple
 
 from workbench.moe.slot import MAX_BLOCKS, Format, Sizes
+from workbench.runtime.backend import FLAG_COUNT
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
@@ -71,7 +72,7 @@ def plan_dispatch(
     lanes = sizes.max_tokens * ceil_div(wire.packs, 32 * depth) * 32
     threads = min(128 if lanes <= 128 * budget.multiprocessors else _THREADS, budget.threads)
     most = half if lanes <= 4 * half else 2 * half
-    blocks = min(ceil_div(min(lanes, most), threads), MAX_BLOCKS, 32768 // group.size)
+    blocks = min(ceil_div(min(lanes, most), threads), MAX_BLOCKS, FLAG_COUNT // group.size)
     constants = {
         "max_tokens": sizes.max_tokens,
         "experts": sizes.experts,

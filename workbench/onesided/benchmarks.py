@@ -11,7 +11,7 @@ from workbench.onesided.port import Port
 from workbench.onesided.transport import MAX_RINGS, MEMORIES
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.group import Group, require_group
-from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.kernel import Kernel, builtin_or_edit
 from workbench.runtime.tensors import (
     Tensors,
     ceil_div,
@@ -88,13 +88,6 @@ def _payload(group: Group, x: Tensors, out: Tensors | None) -> tuple[list[Tensor
     return inputs, output(group, "out", out, inputs[0].shape, inputs[0].dtype)
 
 
-def _chosen(name: str, kernel: Kernel | None) -> Kernel:
-    if kernel is None:
-        return Kernel.builtin(name)
-    require_edit_of(kernel, [name])
-    return kernel
-
-
 def _entries(setup: Setup, in_flight: int) -> int:
     return setup.entries or max(1 << (in_flight - 1).bit_length(), 256)
 
@@ -121,7 +114,7 @@ def ping(
     )
     arguments = rig.source, rig.destination, inputs, outputs, nbytes, VERBS.index(verb), rounds
     threads = min(group.budget().threads, 256)
-    rig.port.launch(_chosen("ping", kernel), *arguments, clocks, threads=threads)
+    rig.port.launch(builtin_or_edit("ping", kernel), *arguments, clocks, threads=threads)
     return outputs
 
 
@@ -155,7 +148,7 @@ def flood(
     """Every rank puts `x` to the next, `rounds` times. A rank's result is the previous one's."""
     inputs, outputs = _payload(group, x, out)
     nbytes, rounds = inputs[0].nbytes, require_integer("rounds", rounds, 1, MAX_ROUNDS)
-    chosen = _chosen("flood", kernel)
+    chosen = builtin_or_edit("flood", kernel)
     producers = grid.blocks * (1 if grid.by_block else grid.threads)
     if producers * grid.burst * grid.piece < nbytes:
         raise InvalidArgument(f"{grid} does not cover {nbytes} bytes.")

@@ -21,7 +21,8 @@ MAX_RANKS = 64
 MAX_RANK_STREAMS = 8
 # A group's header (kernels/device/call.cuh), in bytes.
 PEER_FAILED_BYTE, FIRST_FLAG_BYTE = 8 * 32, 8 * 176
-HEADER_BYTES = FIRST_FLAG_BYTE + 8 * 32768
+FLAG_COUNT = 32768
+HEADER_BYTES = FIRST_FLAG_BYTE + 8 * FLAG_COUNT
 
 
 @dataclass(frozen=True)

@@ -263,6 +263,14 @@ def require_edit_of(kernel: object, names: Sequence[str]) -> str:
     raise InvalidArgument(f"kernel must have the name and parameters of {originals}: {kernel!r}.")
 
 
+def builtin_or_edit(name: str, kernel: Kernel | None) -> Kernel:
+    """The built-in kernel `name`, or `kernel` if one is given, which must be an edit of it."""
+    if kernel is None:
+        return Kernel.builtin(name)
+    require_edit_of(kernel, [name])
+    return kernel
+
+
 def _numbers(group: Group, parameter: Parameter, value: Any) -> list[Any]:
     values = value if isinstance(value, list) else [value] * len(group.devices)
     if len(values) != len(group.devices):

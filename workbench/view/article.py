@@ -24,7 +24,7 @@ from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
 from workbench.view.rank_plots import plot_traffic
-from workbench.view.style import Plot, size_label, where
+from workbench.view.style import Plot, origin, size_label, where
 from workbench.view.sweep_plot import plot_sweep
 
 RESULTS_PREFIX = "WORKBENCH_RESULTS_PREFIX"  # where `workbench report` collects sweeps
@@ -235,8 +235,7 @@ def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
 
 def findings(table: pd.DataFrame) -> Markdown:
     """What the timings say, in sentences."""
-    source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
-    lines = [f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])}).\n"]
+    lines = [f"{origin(table)}.\n"]
     for experiment, rows in table.groupby("experiment", sort=False):
         timed = rows[rows["bytes"] > 0].dropna(subset="latency_us")
         timed = timed[timed.ranks == timed.ranks.max()].sort_values("bytes")

@@ -17,7 +17,7 @@ from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import ceil_div, require_choice, require_integer
 from workbench.view.article import Article
 from workbench.view.call_panel import CallPanel
-from workbench.view.style import Plot, tidy, where
+from workbench.view.style import Plot, origin, tidy
 
 DECODE_TOKENS = 128  # and fewer
 _COLOURS = {"workbench": "#0b5cad", "torch.compile": "#ef8a17", "torch": "#8a8a8a"}
@@ -31,8 +31,7 @@ _IN_A_LAYER = {
 
 
 def source(table: pd.DataFrame) -> str:
-    origin = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
-    return f"{origin} ({where(table.device.iloc[0], table.topology.iloc[0])})."
+    return f"{origin(table)}."
 
 
 class LayerStudy:

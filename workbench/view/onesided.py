@@ -6,7 +6,7 @@ from IPython.display import Markdown
 from matplotlib.axes import Axes
 
 from workbench.experiments.onesided import PERCENTILES
-from workbench.view.style import Plot, size_label, tidy, where
+from workbench.view.style import Plot, origin, size_label, tidy, where
 from workbench.view.sweep_plot import plot_sweep
 
 _PATH_COLOURS = {
@@ -130,8 +130,7 @@ def verbs(tables: list[pd.DataFrame]) -> pd.DataFrame:
 def findings(table: pd.DataFrame) -> Markdown:
     """Each transport's quickest path against its floor, and its slowest."""
     rows = _smallest(_paths(table))
-    source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
-    lines = [f"{source} ({where(rows.device.iloc[0], rows.topology.iloc[0])}).\n"]
+    lines = [f"{origin(table)}.\n"]
     for transport, own in rows.sort_values("latency_us").groupby("transport"):
         best, worst = own.iloc[0], own.iloc[-1]
         text = (

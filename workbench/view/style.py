@@ -74,6 +74,12 @@ def provenance(table: pd.DataFrame) -> str:
     return f"{stored}{where(table.device.iloc[0], table.topology.iloc[0])}."
 
 
+def origin(table: pd.DataFrame) -> str:
+    """For a sentence of findings, as `provenance` is for a caption."""
+    source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
+    return f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])})"
+
+
 def size_label(nbytes: float) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if nbytes >= 1 << power:

@@ -19,7 +19,7 @@ from workbench.runtime import tuning
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.world import World
 from workbench.view.article import Article
-from workbench.view.style import size_label, where
+from workbench.view.style import origin, size_label, where
 
 _EVERY = 10  # calls, one more is made: a slowdown of exactly a tenth
 
@@ -106,7 +106,7 @@ def winners(found: pd.DataFrame) -> pd.DataFrame:
 
 def thresholds(found: pd.DataFrame) -> Markdown:
     table = found if found.latency_us.notna().any() else stored("search")
-    lines = [f"{_source(table)}:\n"]
+    lines = [f"{origin(table)}:\n"]
     for (ranks, hidden), rows in table.groupby(["ranks", "hidden"]):
         firsts = rows[rows.algorithm != rows.algorithm.shift()]
         spans = (
@@ -121,15 +121,10 @@ def findings(runs: dict[str, pd.DataFrame]) -> Markdown:
         compare(runs["defaults"], runs[n]) for n in ("tuned", "again", "slowed")
     )
     return Markdown(
-        f"{_source(runs['defaults'])}.\n\n"
+        f"{origin(runs['defaults'])}.\n\n"
         f"- **Tuned (B) against the defaults (A).** {summary(tuned)}\n"
         f"- The same code twice: {(again.verdict != INCONCLUSIVE).sum()} of {len(again)} points "
         "are flagged.\n"
         f"- A planted 10% slowdown: {(slowed.verdict == SLOWER).sum()} of {len(slowed)} points are "
         "flagged as slower."
     )
-
-
-def _source(table: pd.DataFrame) -> str:
-    source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
-    return f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])})"
