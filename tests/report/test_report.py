@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import zipfile
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ import nbformat
 import pytest
 
 import workbench as wb
-from workbench.report import build, notebooks, pages
+from workbench.report import build, notebooks, pages, runner
 
 ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = notebooks.find_notebooks([])
@@ -112,6 +113,75 @@ def test_an_interrupted_run_leaves_the_last_report_and_the_users_files(tmp_path,
         "second.html",
         "second.ipynb",
     }
+
+
+def waiting_for(path):
+    return (
+        f"import os, time\nend = time.time() + 60\nwhile not os.path.exists({str(path)!r}):\n"
+        "    assert time.time() < end\n    time.sleep(0.05)"
+    )
+
+
+def test_notebooks_side_by_side_keep_their_order_and_their_own_files(tmp_path):
+    save = "import os; open(os.environ['WORKBENCH_RESULTS_PREFIX'] + '.csv', 'w').close()"
+    # The third starts only when the second has ended, and the first waits for it.
+    slow = notebook(tmp_path / "slow.ipynb", save, waiting_for(tmp_path / "go"))
+    quick = notebook(tmp_path / "quick.ipynb", save, "1 / 0")
+    last = notebook(tmp_path / "last.ipynb", f"open({str(tmp_path / 'go')!r}, 'w').close()")
+    done = build.build_report([slow, quick, last], {}, tmp_path / "out", jobs=2)
+    assert [(page.name, page.error, page.files) for page in done] == [
+        ("slow", "", ["slow.csv", "slow.ipynb"]),
+        ("quick", "ZeroDivisionError: division by zero", ["quick.csv", "quick.ipynb"]),
+        ("last", "", ["last.ipynb"]),
+    ]
+
+
+def test_ctrl_c_ends_every_kernel_and_starts_no_more(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_GRACE_SECONDS", 0.5)
+    pid, out = tmp_path / "pid", tmp_path / "out"
+    deaf = notebook(
+        tmp_path / "deaf.ipynb",
+        "import os, pathlib, signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+        f"pathlib.Path({str(pid)!r}).write_text(str(os.getpid()))\n"
+        f"{waiting_for(tmp_path / 'never')}",
+    )
+    ctrl_c = f"os.kill({os.getpid()}, {int(signal.SIGINT)}); time.sleep(60)"
+    presses = notebook(tmp_path / "presses.ipynb", waiting_for(pid), ctrl_c)
+    queued = notebook(tmp_path / "queued.ipynb", f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build.build_report([deaf, presses, queued], {}, out, jobs=2)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text()), 0)
+    assert not list(out.iterdir()) and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("found", "parameters", "jobs", "expected"),
+    [
+        ("cpu", {}, None, 3),
+        ("cuda", {}, None, 1),
+        ("cuda", {"backend": "cpu"}, None, 3),
+        ("cuda", {}, 2, 2),
+    ],
+)
+def test_notebooks_share_a_gpu_only_when_asked(
+    tmp_path, monkeypatch, found, parameters, jobs, expected
+):
+    def stop(count):
+        raise InterruptedError(count)
+
+    monkeypatch.setattr(build, "resolve_backend", lambda _: found)
+    monkeypatch.setattr(build, "core_count", lambda: 3)
+    monkeypatch.setattr(build, "_build_emulator_ahead", lambda: None)
+    monkeypatch.setattr(build, "Runner", stop)
+    with pytest.raises(InterruptedError, match=f"^{expected}$"):
+        build.build_report([], parameters, tmp_path, jobs=jobs)
+    with pytest.raises(wb.InvalidArgument, match="jobs"):
+        build.build_report([], parameters, tmp_path, jobs=0)
 
 
 @pytest.mark.parametrize(

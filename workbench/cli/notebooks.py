@@ -15,6 +15,10 @@ def report(
     context: typer.Context,
     file: Annotated[Path | None, typer.Option("-f", help="A YAML file of parameters.")] = None,
     out: Annotated[Path, typer.Option(help="The report's folder.")] = Path("reports/latest"),
+    jobs: Annotated[
+        int | None,
+        typer.Option(help="Notebooks to run at once. By default one a core, or 1 on a GPU."),
+    ] = None,
 ) -> None:
     """Run notebooks through papermill and write an HTML report.
 
@@ -24,7 +28,8 @@ def report(
     from workbench.report.build import build_report, read_parameters
 
     names, parameters = arguments.split(context.args)
-    pages = build_report(names, (read_parameters(file) if file else {}) | parameters, out)
+    parameters = (read_parameters(file) if file else {}) | parameters
+    pages = build_report(names, parameters, out, jobs=jobs)
     for page in pages:
         print(f"{page.name}: {'FAILED. ' + page.error if page.error else 'passed'}")
     print(out / "index.html")

@@ -1,29 +1,28 @@
 """Builds a report in a draft folder, and moves it into place only when it is whole."""
 
 import json
-import logging
 import os
-import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from concurrent.futures import as_completed
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import nbformat
-import papermill
 import yaml
 
 from workbench.bench.progress import QUIET, progress_bar
 from workbench.bench.results import describe_environment, read_text
 from workbench.report import notebooks, pages
+from workbench.report.runner import Runner, core_count, uninterrupted
 from workbench.runtime.cpu import native
 from workbench.runtime.errors import CompileError, InvalidArgument
+from workbench.runtime.tensors import require_integer
+from workbench.runtime.world import resolve_backend
 from workbench.view.article import RESULTS_PREFIX
 
 _MANIFEST = ".report.json"  # the files of the last report, which the next may remove
-_CELL_SECONDS = 1800
 
 
 def read_parameters(path: Path) -> dict[str, Any]:
@@ -41,9 +40,12 @@ def read_parameters(path: Path) -> dict[str, Any]:
 
 
 def build_report(
-    names: Sequence[str], parameters: Mapping[str, Any], out: Path
+    names: Sequence[str], parameters: Mapping[str, Any], out: Path, *, jobs: int | None = None
 ) -> list[pages.Page]:
-    """Run the notebooks, each with the parameters that it has, and write the report to `out`."""
+    """Run the notebooks, each with the parameters that it has, and write the report to `out`.
+
+    `jobs` of them run at once: by default one for each core, or on a GPU, which they time, one.
+    """
     found = {path.stem: notebooks.read_notebook(path) for path in notebooks.find_notebooks(names)}
     known = {name: notebooks.parameter_names(notebook) for name, notebook in found.items()}
     every = sorted({name for each in known.values() for name in each})
@@ -51,20 +53,34 @@ def build_report(
         raise InvalidArgument(
             f"No notebook has a parameter {unknown[0]!r}; they have {', '.join(every)}."
         )
+    if jobs is None:
+        on_gpu = parameters.get("backend") != "cpu" and resolve_backend("auto") == "cuda"
+        jobs = 1 if on_gpu else core_count()
+    jobs = min(require_integer("jobs", jobs, 1), len(found))
     try:
         out.mkdir(parents=True, exist_ok=True)
         drafting = tempfile.TemporaryDirectory(prefix=".draft-", dir=out)
     except OSError as error:
         raise InvalidArgument(f"Cannot write a report to {out}: {error.strerror}.") from error
 
-    done = []
     threading.Thread(target=_build_emulator_ahead, daemon=True).start()
-    with drafting as folder, notebooks.own_kernel(), progress_bar("report", len(found)) as advance:
-        draft = Path(folder).resolve()
+    with (
+        drafting as folder,
+        notebooks.own_kernel(),
+        progress_bar("report", len(found)) as advance,
+        Runner(jobs) as runner,
+    ):
+        draft, runs, ended = Path(folder).resolve(), {}, {}
         for name, notebook in found.items():
-            own = {key: value for key, value in parameters.items() if key in known[name]}
-            done.append(_run(name, notebook, own, draft))
+            given = {key: value for key, value in parameters.items() if key in known[name]}
+            own = _own_folder(draft, name)
+            own.mkdir()
+            variables = {QUIET: "1", RESULTS_PREFIX: str(own / name)}
+            runs[runner.start(notebook, given, own / f"{name}.ipynb", variables)] = name
+        for run in as_completed(runs):
+            ended[runs[run]] = _collect(runs[run], run.result(), draft)
             advance()
+        done = [ended[name] for name in found]
         about = describe_environment()
         settings = [f"{key}={value}" for key, value in parameters.items()]
         line = ", ".join([about["date"], f"kernels {about['kernel_source_hash']}", *settings])
@@ -79,50 +95,21 @@ def _build_emulator_ahead() -> None:
         native.build_all()
 
 
-def _run(name: str, notebook: Any, parameters: dict[str, Any], draft: Path) -> pages.Page:
-    before, executed, error = set(draft.iterdir()), draft / f"{name}.ipynb", ""
-    nbformat.write(notebook, executed)
-    logging.getLogger("papermill").setLevel(logging.ERROR)
-    with notebooks.environment({QUIET: "1", RESULTS_PREFIX: str(draft / name)}):
-        try:
-            papermill.execute_notebook(
-                notebook,
-                # papermill fills {fields} in paths
-                str(executed).replace("{", "{{").replace("}", "}}"),
-                parameters,
-                kernel_name="python3",
-                language="python",
-                progress_bar=False,
-                request_save_on_cell_execute=False,
-                execution_timeout=_CELL_SECONDS,
-                extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
-            )
-        except papermill.PapermillExecutionError as failure:
-            if failure.ename == "KeyboardInterrupt":
-                raise KeyboardInterrupt from None
-            error = f"{failure.ename}: {failure.evalue}"
-        except (RuntimeError, TimeoutError) as failure:  # its kernel died, or a cell never ended
-            error = f"{type(failure).__name__}: {failure}"
-    result = notebooks.read_notebook(executed)
+def _collect(name: str, error: str, draft: Path) -> pages.Page:
+    """Move what a notebook wrote from its own folder into the draft, and make its page."""
+    own = _own_folder(draft, name)
+    result = notebooks.read_notebook(own / f"{name}.ipynb")
     page = pages.summarise(name, result, error)
-    page.files = sorted(path.name for path in set(draft.iterdir()) - before)
+    page.files = sorted(path.name for path in own.iterdir())
+    for file in page.files:
+        os.replace(own / file, draft / file)
+    own.rmdir()
     (draft / f"{name}.html").write_text(pages.notebook_html(name, result), encoding="utf-8")
     return page
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _own_folder(draft: Path, name: str) -> Path:
+    return draft / f".{name}.running"
 
 
 def _publish(draft: Path, out: Path) -> None:
@@ -133,7 +120,7 @@ def _publish(draft: Path, out: Path) -> None:
     except (OSError, ValueError, KeyError, TypeError):
         earlier = set()
     (draft / _MANIFEST).write_text(json.dumps({"version": 1, "files": files}))
-    with _uninterrupted():
+    with uninterrupted():
         for name in [*files, _MANIFEST]:
             os.replace(draft / name, out / name)
         for path in out.iterdir():
