@@ -1,6 +1,9 @@
 #!/bin/sh
-# Prints what an eager call with out= costs the host: sh reports/host_cost.sh [BACKEND]
-python - "${1:-cuda}" <<'PYTHON'
+# Measures what an eager call with out= costs the host: sh reports/host_cost.sh [FOLDER]
+# With `cpu` for the folder it needs no GPU, launches nothing and stores nothing.
+set -eu
+python - "${1:-reports/reference}" <<'PYTHON'
+import math
 import statistics
 import sys
 import time
@@ -8,31 +11,71 @@ import time
 import torch
 
 import workbench as wb
+from workbench.bench.launches import recording
+from workbench.bench.results import measured_table
+from workbench.collectives import reference
+
+folder = "reports/reference" if sys.argv[1] == "cuda" else sys.argv[1]
+HIDDEN, CALLS, SAMPLES = 7168, 100, 31  # a sample's launches fit in the driver's queue
 
 
 def host_us(world, call):
-    samples = []
-    for _ in range(11):
-        world.synchronize()
-        began = time.perf_counter()
-        for _ in range(100):
+    world.synchronize()
+    began = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - began) * 1e6 / CALLS
+
+
+def measure(world):
+    x, residual, out, summed = (
+        [torch.randn(1, HIDDEN, dtype=torch.bfloat16, device=d) for d in world.devices]
+        for _ in range(4)
+    )
+    weight = x[0][0].clone()
+    expected = reference.all_reduce_rmsnorm(x, weight, residual[0])[0]
+
+    def through(operation):
+        return lambda: operation(world, x, weight, residual=residual, out=out, residual_out=summed)
+
+    def is_right(call):
+        for _ in range(4):  # the last is a repeat
+            out[0].zero_()
             call()
-        samples.append((time.perf_counter() - began) * 1e4)
-    return statistics.median(samples[2:])
+        return torch.allclose(out[0].double(), expected.double(), rtol=0.02, atol=0.02)
+
+    calls = {
+        "workbench": through(wb.all_reduce_rmsnorm),
+        "workbench/checked-in-full": through(wb.all_reduce_rmsnorm.__wrapped__),
+    }
+    if world.topology != "emulated":
+        with recording(world) as launched:
+            calls["workbench"]()
+        ((launcher, gpu, ranks, has_room),) = next(iter(launched[0].plan.prepared.values()))
+        stream = torch.cuda.current_stream(gpu).cuda_stream
+        calls["bare-launch"] = launcher.prepared(stream, launched[0].pack(ranks, world.size, has_room))
+    correct = {name: is_right(call) for name, call in calls.items()}
+    if world.topology == "emulated":
+        world.backend.submit = lambda call: call.pack(call.present, world.size, True)
+        world.backend.relauncher = lambda call: lambda: True
+    samples = {name: [] for name in calls}
+    for _ in range(SAMPLES):
+        for name, call in calls.items():
+            samples[name].append(round(host_us(world, call), 3))
+    for name in calls:
+        row = {"experiment": "host_cost", "contender": name, "ranks": world.size, "tokens": 1}
+        row |= {"hidden": HIDDEN, "dtype": "bfloat16", "correct": correct[name]}
+        row |= {"host_us": statistics.median(samples[name]) if correct[name] else math.nan}
+        row |= dict.fromkeys(("latency_us", "algbw", "busbw"), math.nan)
+        row |= {"device": world.device_name, "topology": world.topology}
+        yield row | {"samples_us": samples[name] if correct[name] else []}
 
 
-for ranks in (1, 2, 4, 8):
-    with wb.World(ranks, backend=sys.argv[1]) as world:
-        if world.topology == "emulated":  # pack the launch, and run nothing
-            world.backend.submit = lambda call: call.pack(call.present, ranks, True)
-        x, residual, out, summed = (
-            [torch.randn(1, 7168, dtype=torch.bfloat16, device=d) for d in world.devices]
-            for _ in range(4)
-        )
-        weight = x[0][0].clone()
-        repeated, in_full = (
-            host_us(world, lambda: f(world, x, weight, residual=residual, out=out, residual_out=summed))
-            for f in (wb.all_reduce_rmsnorm, wb.all_reduce_rmsnorm.__wrapped__)
-        )
-        print(f"{world}: {repeated:.1f} us repeated, {in_full:.1f} us checked in full")
+rows = []
+for size in (1, 2, 4, 8):
+    with wb.World(size, backend="cpu" if folder == "cpu" else "cuda") as world:
+        rows += (own := list(measure(world)))
+        print(f"{world}:", ", ".join(f"{row['contender']} {row['host_us']:.1f} us" for row in own))
+if folder != "cpu":
+    wb.save_results(measured_table(rows), f"{folder}/host_cost.json")
 PYTHON

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.runtime import tensors
+from workbench.runtime import fingerprint, tensors
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def ones(world, *shape):
 
 def remembered(world):
     x, out = ones(world), ones(world)
-    for _ in range(3):
+    for _ in range(4):
         wb.all_reduce(world, x, out=out)
     return x, out
 
@@ -94,7 +94,7 @@ def test_splits_in_tensors_are_read_every_time(world):
         wb.all_to_all(world, x, input_splits=splits, out=out)
 
 
-def test_lists_of_anything_but_tensors_go_the_long_way(world):
+def test_lists_of_tuples_and_of_junk(world):
     x, out = ones(world), ones(world, 8, 64)
     for _ in range(3):
         got = wb.all_gather(world, [(each,) for each in x], out=[(each,) for each in out])
@@ -136,6 +136,41 @@ def test_it_keeps_nothing_alive_and_follows_a_workspace_that_grows(world):
     assert gone() is None
 
 
+def test_a_fingerprint_tells_arguments_apart(world):
+    a, b = torch.ones(4, 4), torch.ones(4, 4)
+    cycle = []
+    cycle.append(cycle)
+
+    def of(*arguments, **options):
+        return world.fingerprint((world, *arguments), options, [])
+
+    firsts = a, b, a.t(), a[1:], a[:3], a.view(torch.int32), a[None], [a], (a,), [[a]], [], None
+    prints = [of(each, b) for each in (*firsts, 1, 1.0, True, "out", [1], b.view(4, 4))]
+    prints += [of(a, out=b), of(a, x=b), of(a, "out", b), of([a, b]), of([a], [b]), of([a, b.t()])]
+    assert all(prints) and len(set(prints)) == len(prints)
+    assert of([a, b], eps=0.5) == of([a.view(4, 4), b.view(4, 4)], eps=0.5)
+    for other in (
+        object(),
+        {},
+        cycle,
+        a.to_sparse(),
+        a.to("meta"),
+        [0] * 5000,
+        [*a.repeat(500, 1)],
+    ):
+        assert of(other) == ()
+
+
+def test_without_a_compiler_every_call_is_checked(world, checks, monkeypatch):
+    remembered(world)
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        world.fingerprint = fingerprint.load.__wrapped__(frozenset())
+    x, out = remembered(world)
+    checks.clear()
+    assert wb.all_reduce(world, x, out=out)[0].eq(2).all() and checks
+
+
 @pytest.mark.gpu
 def test_a_repeat_can_be_captured_and_given_a_stream_for_each_rank():
     with wb.World(2, backend="cuda") as world:
@@ -151,3 +186,16 @@ def test_a_repeat_can_be_captured_and_given_a_stream_for_each_rank():
         with world.rank_streams():
             wb.all_reduce(world, x, out=out)
         assert out[1].eq(5).all()
+
+
+@pytest.mark.gpu
+def test_repeats_on_two_streams_stay_in_order():
+    with wb.World(2, backend="cuda") as world:
+        x = [torch.ones(64, 1024, device=device) for device in world.devices]
+        streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+        world.synchronize()
+        for step in range(40):
+            with torch.cuda.stream(streams[step // 5 % 2]):
+                wb.all_reduce(world, x, out=x)
+        world.synchronize()
+        assert x[1].eq(2.0**40).all()

@@ -2,26 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from workbench.runtime.launch import Call
+from workbench.runtime.launch import LAUNCHED, Call
 from workbench.runtime.world import World
 
 
 @contextmanager
 def recording(world: World) -> Iterator[list[Call]]:
-    backend: Any = world.backend
-    calls, submit = [], backend.submit
-
-    def record(call: Call) -> None:
-        calls.append(call)
-        submit(call)
-
-    backend.submit = record
+    calls: list[Call] = []
+    token = LAUNCHED.set(calls)
     try:
         yield calls
     finally:
-        del backend.submit
+        LAUNCHED.reset(token)
+        calls[:] = [call for call in calls if call.plan.group.world is world]
 
 
 def replay(world: World, calls: Sequence[Call]) -> None:

@@ -142,6 +142,14 @@ class Backend(ABC):
     @abstractmethod
     def submit(self, call: Call) -> None: ...
 
+    def relauncher(self, call: Call) -> Callable[[], bool] | None:
+        """A quicker way to submit `call`, which has just been submitted, again.
+
+        It holds no tensor or window. It launches nothing and says False if `submit` would now do
+        something else.
+        """
+        return None
+
     @abstractmethod
     def synchronize(self) -> None: ...
 

@@ -159,6 +159,24 @@ class CudaBackend(Backend):
             if selected != before:
                 torch.cuda.set_device(before)
 
+    def relauncher(self, call: Call) -> Callable[[], bool] | None:
+        if self._forked or len(self._gpus) > 1:
+            return None
+        ((launcher, gpu, indexes, has_room),) = call.plan.prepared[False, True, *call.present]
+        last_streams = call.plan.group.last_streams
+        unchanged, stream = dict(last_streams), last_streams[indexes[0]]
+        launch = launcher.prepared(stream, call.pack(indexes, self._world_size, has_room))
+        current_gpu, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def relaunch() -> bool:
+            moved = current_gpu() != gpu or current_stream(gpu) != stream
+            if moved or self._forked or last_streams != unchanged:
+                return False
+            launch()
+            return True
+
+        return relaunch
+
     def synchronize(self) -> None:
         for gpu in self._gpus:
             torch.cuda.synchronize(gpu)

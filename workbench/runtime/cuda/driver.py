@@ -2,7 +2,8 @@
 
 import ctypes
 import weakref
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,22 @@ def _function(cubin: Path, entry: str, device: int) -> tuple[Any, object]:
         # A lazy load, at the first launch, could wait for a kernel that waits for this one.
         checked(driver.cuFuncLoad(handle))
     return handle, module
+
+
+@cache
+def _launch_kernel() -> Callable[..., int]:
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+
+
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid_block_and_shared_bytes", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class Launcher:
@@ -93,6 +110,19 @@ class Launcher:
         self._pointers[0] = parameters
         address = ctypes.addressof(self._pointers)
         checked(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
+
+    def prepared(self, stream: int, parameters: bytes) -> Callable[[], None]:
+        """The same launch as often as wanted, with nothing left to convert for the driver."""
+        config = _LaunchConfig.from_buffer_copy(_LaunchConfig.from_address(self._config.getPtr()))
+        config.stream = stream
+        function, pointers = ctypes.c_void_p(int(self._function)), (ctypes.c_char_p * 1)(parameters)
+        call = partial(_launch_kernel(), ctypes.byref(config), function, pointers, None)
+
+        def launch(_owner_of_attributes: object = self) -> None:
+            if status := call():
+                checked((driver.CUresult(status),))
+
+        return launch
 
     def launch_late(self, stream: int, parameters: bytes) -> None:
         """Without PDL: no block starts before the stream's earlier work has ended."""
