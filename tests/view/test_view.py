@@ -105,3 +105,9 @@ def test_the_cell_magic_makes_a_kernel_and_counts_lines_as_the_cell_does():
         shell.run_cell_magic("kernel", "other", cell.replace("7", "seven"))
     with pytest.raises(wb.InvalidArgument, match="--thredas"):
         shell.run_cell_magic("kernel", "--thredas 3", cell)
+
+
+def test_a_title_counts_one_rank_in_the_singular():
+    stored = wb.reference_results("all_reduce_rmsnorm").query("ranks < 8")
+    titles = [axes.get_title() for axes in wb.plot(stored.assign(ranks=stored.ranks // 2)).axes]
+    assert [title.split(",")[0] for title in titles[:2]] == ["1 rank", "2 ranks"]

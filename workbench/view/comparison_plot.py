@@ -17,7 +17,7 @@ from workbench.bench.compare import (
     summary,
 )
 from workbench.runtime.errors import InvalidArgument
-from workbench.view.style import Plot, literal, tidy, where
+from workbench.view.style import Plot, counted, literal, tidy, where
 from workbench.view.sweep_plot import size_axis
 
 _LOOKS = {
@@ -49,7 +49,8 @@ def plot_comparison(table: pd.DataFrame, title: str = "") -> Plot:
     for index, (values, panel) in enumerate(panels):
         _draw(grid[index], panel, threshold)
         names = (
-            f"{v} ranks" if k == "ranks" else str(v) for k, v in zip(keys, values, strict=True)
+            counted(v, "rank") if k == "ranks" else str(v)
+            for k, v in zip(keys, values, strict=True)
         )
         grid[index].set_title(literal(", ".join(names)), fontsize=10)
         if index % columns == 0:

@@ -22,7 +22,7 @@ from workbench.view.article import RESULTS_PREFIX, Article, parse_value
 from workbench.view.call_panel import CallPanel
 from workbench.view.layer_study import source
 from workbench.view.rank_plots import plot_traffic
-from workbench.view.style import Plot, tidy, where
+from workbench.view.style import Plot, counted, tidy, where
 
 _COLOURS = {
     "workbench/tensor": "#0b5cad",
@@ -121,7 +121,7 @@ class DecodeStudy:
         ]
         axes.bar_label(bars, labels, label_type="center", fontsize=9)
         axes.set_xlabel("step (µs): compute is pale")
-        axes.set_title(f"{_title(rows)}, {ranks} ranks", fontsize=10)
+        axes.set_title(f"{_title(rows)}, {counted(ranks, 'rank')}", fontsize=10)
         tidy(axes)
         figure.caption(source(table))
         return figure
@@ -137,7 +137,7 @@ class DecodeStudy:
                 saved, sums = unfused.latency_us - fused.latency_us, 2 * fused.layers
                 spread = max(each.latency_p90_us - each.latency_p10_us for each in (fused, unfused))
                 lines.append(
-                    f"- `{model}` at {ranks} ranks takes {fused.latency_us:.0f} µs, "
+                    f"- `{model}` at {counted(ranks, 'rank')} takes {fused.latency_us:.0f} µs, "
                     f"{fused.communication_us / fused.latency_us:.1%} of it in collectives. Fusing "
                     f"saves **{saved:.1f} µs** ({saved / unfused.latency_us:.1%}), or "
                     f"{saved / sums:.1f} µs an all-reduce; samples spread over {spread:.1f} µs."

@@ -4,7 +4,7 @@ import pandas as pd
 
 from workbench.collectives.helix import max_channels
 from workbench.view.article import Article
-from workbench.view.style import Plot, log_y, provenance, tidy
+from workbench.view.style import Plot, counted, log_y, provenance, tidy
 
 
 def sweep_channels(run: Article) -> pd.DataFrame:
@@ -37,7 +37,8 @@ def plot_channels(table: pd.DataFrame) -> Plot:
     handles = grid[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside right center", frameon=False, title="entries")
     figure.suptitle(
-        f"helix_all_to_all, {table.ranks.iloc[0]} ranks, dim {table.dim.iloc[0]}", fontsize=11
+        f"helix_all_to_all, {counted(table.ranks.iloc[0], 'rank')}, dim {table.dim.iloc[0]}",
+        fontsize=11,
     )
     figure.caption(f"{provenance(table)} Medians. A dotted line is channels=0.")
     return figure

@@ -15,6 +15,7 @@ from workbench.experiments.record import Experiment
 from workbench.runtime.errors import InvalidArgument, WorkbenchError
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.world import resolve_backend
+from workbench.view.frame import Frame
 from workbench.view.sweep_plot import METRICS, available_metrics, plot_sweep
 
 HERE, STORED = "this machine", "stored GPU results"
@@ -24,8 +25,8 @@ class _Stopped(Exception):
     pass
 
 
-class Panel(widgets.VBox):  # type: ignore[misc]
-    """`controls` holds the widgets by name, `table` what is plotted, and `code` its Python."""
+class Panel(Frame):
+    """`table` is what is plotted. A sweep can be stopped, so it draws in a way of its own."""
 
     def __init__(
         self, record: Experiment, options: dict[str, Any], values: Mapping[str, object]
@@ -34,22 +35,14 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         self._cache: dict[str, pd.DataFrame] = {}
         self._stop, self._one_at_a_time = threading.Event(), threading.Lock()
         self._worker: threading.Thread | None = None
-        self.table, self.code = pd.DataFrame(), ""
+        self.table = pd.DataFrame()
         # The control that picks stored results gives way to a parameter of its name.
         self._origin = "results" if "source" in record.points({}) else "source"
-        self.controls = self._make_controls(record.points(values))
-        self.picture, self.message = widgets.Image(format="png"), widgets.HTML()
-        self.picture.layout = widgets.Layout(max_width="100%", object_fit="contain")
-        self._code, self._bar = widgets.HTML(), widgets.FloatProgress(max=1)
+        self._bar = widgets.FloatProgress(max=1)
         self.stop_button = widgets.Button(description="Stop")
         self.stop_button.on_click(lambda _: self._stop.set())
         self._busy = widgets.HBox([self._bar, self.stop_button])
-        top = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-        super().__init__([top, self._busy, self.message, self.picture, self._code])
-        self.add_class("workbench-panel")
-        self._refresh(self._stop)
-        for control in self.controls.values():
-            control.observe(self._on_change, "value")
+        super().__init__(self._make_controls(record.points(values)), [self._busy])
 
     def wait(self, seconds: float = 600) -> None:
         """Return once the plot has caught up with the controls."""
@@ -90,10 +83,13 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         # In a thread, so that the kernel stays free to hear Stop and the next change.
         self._stop.set()
         self._stop = threading.Event()
-        self._worker = threading.Thread(target=self._refresh, args=[self._stop], daemon=True)
+        self._worker = threading.Thread(target=self._sweep, args=[self._stop], daemon=True)
         self._worker.start()
 
-    def _refresh(self, stop: threading.Event) -> None:
+    def _refresh(self) -> None:
+        self._sweep(self._stop)
+
+    def _sweep(self, stop: threading.Event) -> None:
         def report(done: int, total: int) -> None:
             self._bar.value = done / total
             if stop.is_set() and done < total:
@@ -103,7 +99,7 @@ class Panel(widgets.VBox):  # type: ignore[misc]
             self._busy.layout.visibility = "visible"
             try:
                 report(0, 1)
-                sentence = self._draw(report)
+                sentence = self._plot(report)
             except (_Stopped, KeyboardInterrupt):
                 sentence = "Stopped. The plot is still the earlier one."
             except Exception as error:  # a user's contender may raise anything
@@ -112,8 +108,8 @@ class Panel(widgets.VBox):  # type: ignore[misc]
             self.message.value = html.escape(sentence)
             self._busy.layout.visibility = "hidden"
 
-    def _draw(self, report: Any) -> str:
-        chosen = {name: control.value for name, control in self.controls.items()}
+    def _plot(self, report: Any) -> str:
+        chosen = self._chosen()
         metric, stored = chosen.pop("metric"), chosen.pop(self._origin, HERE) == STORED
         name, size = self._record.name, self._record.size
         if stored:
@@ -152,8 +148,8 @@ class Panel(widgets.VBox):  # type: ignore[misc]
             sentence += f"{row.contender} is wrong: {row.note} "
         if available:
             self.picture.value = plot_sweep(table, metric).png()
-        self.table, self.code = table, f"{code}\nwb.plot(table, {metric!r})"
-        self._code.value = f"<pre style='white-space: pre-wrap'>{html.escape(self.code)}</pre>"
+        self.table = table
+        self._show_code(f"{code}\nwb.plot(table, {metric!r})")
         return sentence
 
 

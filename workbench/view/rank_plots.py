@@ -12,7 +12,7 @@ from workbench.runtime.cpu.races import Access
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traffic import Traffic
-from workbench.view.style import Plot, literal, size_label, tidy, where
+from workbench.view.style import Plot, counted, literal, size_label, tidy, where
 
 _EMULATOR = "CPU emulator"
 _ACTIONS = {
@@ -52,7 +52,7 @@ def plot_traffic(named: Mapping[str, Traffic]) -> Plot:
             disc = {"boxstyle": "circle,pad=0.45", "fc": "white", "ec": "#333333"}
             axes.text(*place, str(rank), ha="center", va="center", bbox=disc)
         most, hops = size_label(traffic.bytes.sum(1).max()), traffic.hops.max()
-        title = f"{name}\na rank sends up to {most}; {hops} hop{'s' * int(hops != 1)}"
+        title = f"{name}\na rank sends up to {most}; {counted(hops, 'hop')}"
         axes.set_title(literal(title.strip()), fontsize=10)
         axes.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     for axes in grid:

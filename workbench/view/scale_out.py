@@ -13,9 +13,10 @@ from workbench.bench.fabric import Fabric
 from workbench.bench.latency_table import read_latencies
 from workbench.bench.predict import MAX_RANKS, MAX_VALIDATED_RANKS, crossovers, predict
 from workbench.bench.sweep import sweep
-from workbench.runtime.errors import InvalidArgument, KernelFault, WorkbenchError
+from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.view.article import parse_value
 from workbench.view.estimate_plots import plot_estimates
+from workbench.view.frame import Frame
 from workbench.view.style import size_label
 
 _MADE_UP = cost_model.Links(2.0, 1.5, 0.1, 250.0, 30.0, 350.0)
@@ -104,12 +105,12 @@ def _rounded(nbytes: float) -> float:
     return float(f"{nbytes / unit:.2g}") * unit
 
 
-class Panel(widgets.VBox):  # type: ignore[misc]
+class Panel(Frame):
     """Estimates for a fabric that the sliders describe, starting from `fabric`."""
 
     def __init__(self, fabric: Fabric) -> None:
         common = {"continuous_update": False, "style": {"description_width": "120px"}}
-        self.controls: dict[str, Any] = {
+        controls: dict[str, Any] = {
             "operation": widgets.Dropdown(
                 options=list(cost_model.ALGORITHMS), style=common["style"]
             ),
@@ -117,35 +118,18 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         }
         for name, value in fabric.links._asdict().items():
             middle = np.log10(max(value, 1e-3))
-            self.controls[name] = widgets.FloatLogSlider(
+            controls[name] = widgets.FloatLogSlider(
                 value=10**middle, min=middle - 1.5, max=middle + 1.5, step=0.05, **common
             )
-        self.picture, self.message = widgets.Image(format="png"), widgets.HTML()
-        self.picture.layout = widgets.Layout(max_width="100%", object_fit="contain")
-        self._code, self.code = widgets.HTML(), ""
-        top = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-        super().__init__([top, self.message, self.picture, self._code])
-        self.add_class("workbench-panel")
-        for name, control in self.controls.items():
+        for name, control in controls.items():
             control.description = name
-            control.observe(self._draw, "value")
-        self._draw()
+        super().__init__(controls)
 
-    def _draw(self, change: object = None) -> None:
-        chosen = {name: control.value for name, control in self.controls.items()}
+    def _draw(self, **chosen: Any) -> tuple[bytes, str]:
         operation, ranks = chosen.pop("operation"), chosen.pop("ranks")
         links = {name: float(f"{value:.3g}") for name, value in chosen.items()}
-        try:
-            self.picture.value = plot_estimates(predict(operation, links, ranks=ranks)).png()
-        except WorkbenchError as error:
-            self.message.value = html.escape(str(error))
-            return
         described = ", ".join(f"{name}={value:g}" for name, value in links.items())
-        self.message.value, self.code = (
-            "",
-            (
-                f"fabric = wb.Fabric({described})\n"
-                f"wb.plot(wb.predict({operation!r}, fabric, ranks={ranks}))"
-            ),
+        return plot_estimates(predict(operation, links, ranks=ranks)).png(), (
+            f"fabric = wb.Fabric({described})\n"
+            f"wb.plot(wb.predict({operation!r}, fabric, ranks={ranks}))"
         )
-        self._code.value = f"<pre style='white-space: pre-wrap'>{html.escape(self.code)}</pre>"

@@ -80,6 +80,10 @@ def origin(table: pd.DataFrame) -> str:
     return f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])})"
 
 
+def counted(count: object, noun: str) -> str:
+    return f"{count} {noun}{'' if str(count) == '1' else 's'}"
+
+
 def size_label(nbytes: float) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if nbytes >= 1 << power:

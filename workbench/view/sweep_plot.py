@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.tensors import require_choice
-from workbench.view.style import Plot, colours, literal, log_y, size_label, tidy, where
+from workbench.view.style import Plot, colours, counted, literal, log_y, size_label, tidy, where
 
 METRICS = {
     "latency_us": "latency (µs)",
@@ -106,10 +106,10 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
 
 def _name(key: str, value: object) -> str:
     shown = f"{value:g}" if isinstance(value, float) else value
-    formats = {"ranks": "{} ranks", "hidden": "hidden {}", "root": "root {}"}
-    formats |= {"dim": "dim {}", "channels": "{} channels", "experts": "{} experts"}
-    formats |= {"top_k": "top {}", "wire": "{} wire"}
-    formats |= {"source": "from {}", "destination": "to {}", "producers": "{} producers"}
+    if key in ("ranks", "channels", "experts", "producers"):
+        return counted(shown, key[:-1])
+    formats = {"hidden": "hidden {}", "root": "root {}", "dim": "dim {}", "top_k": "top {}"}
+    formats |= {"wire": "{} wire", "source": "from {}", "destination": "to {}"}
     formats |= {"skip_credit_check": "skip credits: {}", "burst": "bursts of {}"}
     return formats.get(key, "{}").format(shown)
 
