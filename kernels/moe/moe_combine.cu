@@ -5,6 +5,7 @@
 // all warps to send. A large one is `fenced`, which saves those writes: a warp sends the unit that
 // it will add, and blocks meet in between. Places are next written after a dispatch that has met
 // us.
+#include "moe/combine_norm.cuh"
 #include "moe/slot.cuh"
 
 constexpr int BATCH = 8;
@@ -28,17 +29,22 @@ __device__ __forceinline__ Pack weighted_sum(const Pack* y, long packs, const fl
 }
 
 // `targets`, `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the
-// slot's values.
-__global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
+// slot's values. With a `norm_depth` the sums go through the norm, and a token's units are padded
+// to that many for each warp of a cluster. WB_RESIDENT blocks must fit on a multiprocessor.
+__global__ void __launch_bounds__(256, WB_RESIDENT)
     moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u32* targets,
                 const wb::u64* chunks, const int* counts, const int* places, const float* weights,
-                long returns, int tokens, bool in_slot, int max_tokens, int packs, int top_k,
-                bool by_expert, int pairs, bool fenced, bool single, int halves) {
+                const Pack* shared, const Pack* residual, const Pack* weight, Pack* residual_out,
+                float eps, float weight_bias, long returns, int tokens, bool in_slot,
+                int max_tokens, int packs, unsigned token_units, int top_k, bool by_expert,
+                int pairs, bool fenced, bool single, int halves, int norm_depth, bool wide_weight) {
   const int size = launch.size(), rank = launch.rank(), lane = threadIdx.x % 32;
   const int warps = gridDim.x * blockDim.x / 32,
             warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-  const unsigned token_units = wb::ceil_div(packs, 32);
   const bool keeps_own = !by_expert && halves == (SEND | RECEIVE);
+  CombineNorm norm{shared,    residual,    weight,      out,   residual_out,
+                   eps,       weight_bias, wide_weight, packs, int(token_units),
+                   norm_depth};
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
@@ -63,7 +69,7 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const unsigned pair = (step * size + base + i) * warps + warp;
-        const unsigned unit = fenced ? step * warps + warp : pair / size;
+        const unsigned unit = fenced ? norm.unit_of(step, warp, warps) : pair / size;
         home[i] = fenced ? unsigned(rank + 1 + base + i) % size : pair % size;
         token[i] = unit / token_units;
         pack[i] = unit % token_units * 32 + lane;
@@ -95,10 +101,7 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
     }
   };
 
-  const auto add_up = [&](int step) WB_LAMBDA {
-    const unsigned unit = step * warps + warp;
-    const int token = unit / token_units, pack = unit % token_units * 32 + lane;
-    if (token >= tokens || pack >= packs) return;
+  const auto add_up = [&](int token, int pack) WB_LAMBDA {
     const long own_row = keeps_own ? row_of(rank, token) : -1;
     Pack own = {};
     if (own_row >= 0) own = y[own_row * packs + pack];
@@ -128,21 +131,31 @@ __global__ void __launch_bounds__(256, WB_RANKS <= 2 ? 4 : 2)
         for (int e = 0; e < wb::PER_PACK<T>; ++e) sum.at[e] += part.at[e];
       }
     }
-    out[long(token) * packs + pack] = wb::to_pack(sum);
+    return wb::to_pack(sum);
+  };
+
+  const auto finish = [&](int step) WB_LAMBDA {
+    const unsigned unit = norm.unit_of(step, warp, warps);
+    const int token = unit / token_units, pack = unit % token_units * 32 + lane;
+    if (token >= tokens) return;
+    if (norm_depth) norm.finish(step, token, pack, [&]() WB_LAMBDA { return add_up(token, pack); });
+    else if (pack < packs) out[long(token) * packs + pack] = add_up(token, pack);
   };
 
   // With `single` there is one step, in which a warp may have fewer `pairs` than there are ranks.
   int most_tokens = 0;
   for (int peer = 0; !single && peer < size; ++peer)
     most_tokens = max(most_tokens, counts[size + peer]);
-  const int steps = single ? 1 : wb::ceil_div<int>(most_tokens * token_units, warps);
+  const int depth = max(norm_depth, 1);
+  const int steps =
+      single ? 1 : wb::ceil_div<int>(most_tokens * token_units, warps * depth) * depth;
   for (int step = 0; halves & SEND && step < steps; ++step) send(step);
   comm.greet();
   if (halves & RECEIVE) {
     if (fenced)
       comm.meet();  // what the peers' blocks of this index sent, now or before, has landed
     wb::phase("add");
-    for (int step = 0; step < steps; ++step) add_up(step);
+    for (int step = 0; step < steps; ++step) finish(step);
   }
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

@@ -91,6 +91,7 @@ ODD_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads":
         ("llama", {"model_type": "qwen2"}, 2, {}),
         ("llama", {"model_type": "qwen3"}, 3, {"parallel": "helix"}),
         ("qwen3_moe", {"mlp_only_layers": []}, 3, {"parallel": "expert", "max_tokens": 5}),
+        ("qwen3_moe", {}, 2, {"parallel": "expert", "fused": False}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}, 3, {"parallel": "expert"}),
         (
             "deepseek_v3",

@@ -113,6 +113,24 @@ def test_tensor_parallel_ranks_each_dispatch_a_share(backend):
         assert y[0][:9].any(1).all() and not y[1][9:].any()
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_layer_may_end_in_the_norm(backend, tp):
+    block, config = random_block("deepseek_v3")
+    with wb.World(2, backend=backend) as world:
+        options = {"max_tokens": 16, "dtype": torch.bfloat16, "tp": world if tp > 1 else None}
+        layer = wb.moe.Layer.from_transformers(world, block, config, **options)
+        x = tokens(world, [7, 0]) if tp == 1 else [tokens(world, [7, 0])[0][None]] * 2
+        residual, weight = [own.flip(-1) for own in x], x[0].flatten()[:64].clone()
+        for _ in range(3):  # more often than dispatches may be open
+            with pytest.raises(wb.InvalidArgument, match="weight"):
+                layer(x, weight=weight[:8], residual=residual)
+        got = layer(x, weight=weight, residual=residual, eps=0.25, weight_bias=1.0)
+        for y, added, normed, z in zip(layer(x), residual, *got, strict=True):
+            assert torch.equal(z, y + added)
+            exact = torch.rms_norm(z.double(), [64], weight.double() + 1, 0.25)
+            torch.testing.assert_close(normed.double(), exact, rtol=2**-7, atol=0)
+
+
 def test_fp8_costs_a_few_percent(backend):
     with wb.World(2, backend=backend) as world:
         shape, x = wb.ModelShape(64, 8, 2, 32), tokens(world, [9, 9])

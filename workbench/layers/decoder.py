@@ -37,7 +37,8 @@ class Decoder:
     - `expert`: like `sequence`, but ranks hold whole experts, and tokens travel to them.
     - `helix`: like `tensor`, but `kv_shards` ranks (by default all) split each request's cache.
 
-    `fused=False` keeps the all-reduce and the norm apart. A step takes `max_tokens` at a time.
+    `fused=False` keeps the norm apart from the all-reduce or the combine before it. A step takes
+    `max_tokens` at a time.
     """
 
     @options.known_options
@@ -63,9 +64,11 @@ class Decoder:
         cache_dtype = cache_dtype or self.dtype
         options.require_implemented("cache_dtype", cache_dtype, (self.dtype, *options.EIGHT_BITS))
         self._splits_rows, self.fused = parallel in ("sequence", "expert"), fused
-        if (kv_shards is not None and parallel != "helix") or (self._splits_rows and not fused):
+        if (kv_shards is not None and parallel != "helix") or (
+            parallel == "sequence" and not fused
+        ):
             raise InvalidArgument(
-                "kv_shards goes with helix, and fused=False with tensor or helix."
+                "kv_shards goes with helix, and fused=False with tensor, expert or helix."
             )
         if parallel == "expert" and not any(hasattr(x.mlp, "experts") for x in model.model.layers):
             raise InvalidArgument(f"This {config.model_type} model has no experts.")
@@ -193,7 +196,10 @@ class Decoder:
             if after_layer is not None:
                 after_layer(index)
             x, residual = self._add_and_norm(x, residual, layer.second_norm)
-            x, residual = self._add_and_norm(self._ffn(layer, x), residual, next_norm)
+            if isinstance(layer.ffn, moe.Layer) and self.fused:
+                x, residual = layer.ffn(x, weight=next_norm, residual=residual, eps=weights.eps)
+            else:
+                x, residual = self._add_and_norm(self._ffn(layer, x), residual, next_norm)
         whole = all_gather(group, x) if self._splits_rows else x
         return [own[: step.batches[0].tokens] for own in whole]
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from workbench.collectives.all_reduce import Normed
 from workbench.moe import exchange_plan
+from workbench.moe.combine_norm import Norm
 from workbench.moe.exchange_plan import BOTH, RECEIVE, SEND
 from workbench.moe.gating import FLOATS, MAX_TOP_K, rows_like, token_rows
+from workbench.moe.handles import Dispatched, Pending
 from workbench.moe.payload import payload, require_aligned, require_outside
 from workbench.moe.slot import RETURNS, Format, Sizes, Slot
 from workbench.runtime import tensors
@@ -23,47 +24,6 @@ from workbench.runtime.tensors import Tensors, like_input, require_choice, requi
 LAYOUTS = ("by_rank", "by_expert")
 KERNELS = ("moe_dispatch", "moe_combine")
 MAX_ROWS = 1 << 18  # ranks x max_tokens: a block keeps two bits for each in shared memory
-
-
-@dataclass(frozen=True, eq=False)
-class Dispatched:
-    """What a rank was sent. It is valid until its combine.
-
-    `by_rank`: `x` is `[ranks, max_tokens, hidden]`, `ids` and `weights` have all `top_k` choices
-    of a row, and `source` has the row's index among its home's tokens.
-
-    `by_expert`: `x` is `[rows, hidden]`, and local expert e has `offsets[e]` to `offsets[e + 1]`.
-    A row has one id and weight, and its `source` is home x max_tokens + index.
-
-    Unused rows have the id and source -1, the weight 0, and anything in `x`. `counts` and
-    `send_counts` are the tokens that came from each rank, and that went to it.
-    """
-
-    x: Tensors
-    scales: Tensors | None
-    ids: Tensors
-    weights: Tensors
-    source: Tensors
-    counts: Tensors
-    send_counts: Tensors
-    offsets: Tensors | None
-    _slot: Slot = field(repr=False)
-    _wire: Format = field(repr=False)
-    _tokens: list[int] = field(repr=False)
-
-
-class Pending:
-    """A call whose send half has been launched."""
-
-    def __init__(self, receive: Callable[[], Any]) -> None:
-        self._receive: Callable[[], Any] | None = receive
-        self._result: Any = None
-
-    def wait(self) -> Any:
-        """Launch the receive half on the current stream, and give the result. The host goes on."""
-        if self._receive is not None:
-            self._result, self._receive = self._receive(), None
-        return self._result
 
 
 class Exchange:
@@ -216,12 +176,22 @@ class Exchange:
         *,
         out: Tensors | None = None,
         apply_weights: bool = True,
+        weight: Tensors | None = None,
+        shared: Tensors | None = None,
+        residual: Tensors | None = None,
+        eps: float = 1e-6,
+        weight_bias: float = 0.0,
+        residual_out: Tensors | None = None,
         async_op: bool = False,
     ) -> Any:
         """Add the ranks' parts of each token at its home, in float32 and in rank order.
 
         `expert_outputs` has the rows of `sent.x`, and may be that tensor. `by_rank` rows are
         already weighted. `by_expert` rows are weighted here, unless `apply_weights` is false.
+
+        With `weight`, the same launch adds `shared` and then `residual`, rounding after each, and
+        applies the norm of `all_reduce_rmsnorm`. The result is then (normed, new_residual), and
+        `out` and `residual_out` may each be `shared` or `residual`.
         """
         self._require_usable()
         sizes, group = self._sizes, self.group
@@ -242,28 +212,37 @@ class Exchange:
         )
         result = rows_like(group, "out", out, sent._tokens, sizes.hidden, sizes.dtype)
         require_aligned({"expert_outputs": y, "out": result})
-        if out is not None:
-            tensors.require_apart({"out": result}, {"expert_outputs": y})
-            require_outside(self._slots, {"out": result})
+        norm = Norm(shared, residual, weight, residual_out, eps, weight_bias)
+        norm = norm.checked(group, sizes.hidden, sizes.dtype, sent._tokens)
+        norm_dtype = None if norm.weight is None else norm.weight[0].dtype
+        read = norm.given("shared", "residual", "weight")
+        require_outside(self._slots, read)
+        if out is not None or residual_out is not None:
+            written = {"out": result, **norm.given("residual_out")}
+            tensors.require_apart(written, {"expert_outputs": y, **read}, ("shared", "residual"))
+            require_outside(self._slots, written)
         in_slot = [own.data_ptr() == first.data_ptr() for own, first in zip(y, rows.x, strict=True)]
         weights = rows.weights if sizes.by_expert and apply_weights else None
 
         def launch(halves: int) -> Tensors:
             self._require_usable(slot)
-            problem = self._kernels["moe_combine"], sizes, slot.name, halves
+            problem = self._kernels["moe_combine"], sizes, slot.name, halves, norm_dtype
             plan, constants = group.planned(
                 problem, lambda: exchange_plan.plan_combine(group, *problem)
             )
             plan.launch(
                 y if halves & SEND else None,
                 *(result, slot.targets, slot.chunks, slot.counts, slot.places, weights),
+                *norm,
                 *(slot.areas[RETURNS], sent._tokens, in_slot, *constants),
                 registered=slot.window,
             )
             self._busy[slot] = None
             if halves & RECEIVE:
                 del self._busy[slot]
-            return like_input(result, sent.x)
+            if norm.residual_out is None:
+                return like_input(result, sent.x)
+            return Normed(like_input(result, sent.x), like_input(norm.residual_out, sent.x))
 
         if not async_op:
             return launch(BOTH)

@@ -5,11 +5,14 @@ The rules come from a sweep on an H200 (bf16, DeepSeek-V3's shape, 2 and 8 ranks
 
 from typing import NamedTuple
 
+import torch
+
 from workbench.moe.slot import MAX_BLOCKS, Format, Sizes
 from workbench.runtime.backend import FLAG_COUNT
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
+from workbench.runtime.source import Define
 from workbench.runtime.tensors import ceil_div, dtype_name
 
 SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
@@ -21,25 +24,6 @@ _DEPTH = 4  # kernels/moe/moe_dispatch.cu
 class Planned(NamedTuple):
     plan: Plan
     constants: tuple[int, ...]  # the kernel's last arguments
-
-
-def _plan(
-    kernel: Kernel,
-    group: Group,
-    sizes: Sizes,
-    grid: tuple[int, int],
-    constants: dict[str, int],
-    details: str,
-    shared_bytes: int = 0,
-    list_words: int = 0,
-) -> Planned:
-    blocks, threads = grid
-    defines = {"T": sizes.dtype}
-    variant = kernel.variant(group, threads, 1, defines, constants, shared_bytes, list_words)
-    if not constants.get("single"):  # which is built for its grid
-        blocks = max(min(blocks, group.resident_blocks(variant)), 1)
-    plan = kernel.plan(group, variant, blocks, details=details)
-    return Planned(plan, tuple(constants.values()))
 
 
 def wants_fences(group: Group, sizes: Sizes) -> bool:
@@ -87,30 +71,69 @@ def plan_dispatch(
     }
     details = f"{_describe(sizes, slot, halves)}, sent as {wire.width} {dtype_name(wire.dtype)}"
     details += f" and {wire.scale_bytes} bytes of scales" * bool(wire.scale_bytes)
-    return _plan(kernel, group, sizes, (blocks, threads), constants, details, 8 * sizes.chunks, 8)
+    variant = kernel.variant(group, threads, 1, {"T": sizes.dtype}, constants, 8 * sizes.chunks, 8)
+    blocks = max(min(blocks, group.resident_blocks(variant)), 1)
+    return Planned(kernel.plan(group, variant, blocks, details=details), tuple(constants.values()))
 
 
-def plan_combine(group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: int) -> Planned:
+def plan_combine(
+    group: Group, kernel: Kernel, sizes: Sizes, slot: str, halves: int, norm: torch.dtype | None
+) -> Planned:
+    """`norm` is the dtype of the norm's weight, if the sums go through one."""
     budget, packs = group.budget(), sizes.row_bytes // 16
-    room = budget.multiprocessors * budget.threads * (2 if group.size <= 2 else 1)
-    lanes = sizes.max_tokens * ceil_div(packs, 32) * 32
-    threads = min(_THREADS, budget.threads)
-    most = room // 2 if lanes <= room // 2 else room
-    blocks = ceil_div(min(lanes * (1 if sizes.fenced else group.size), most), threads)
-    single = lanes <= blocks * threads
-    pairs = ceil_div(lanes * group.size, blocks * threads) if single else group.size
-    constants = {
-        "max_tokens": sizes.max_tokens,
-        "packs": packs,
-        "top_k": sizes.top_k,
-        "by_expert": sizes.by_expert,
-        "pairs": group.size if sizes.fenced else pairs,
-        "fenced": sizes.fenced,
-        "single": single,
-        "halves": halves,
-    }
-    grid = blocks, threads
-    return _plan(kernel, group, sizes, grid, constants, _describe(sizes, slot, halves))
+    if norm is None:
+        cluster, threads, depth = 1, min(_THREADS, budget.threads), 0
+        token_units = ceil_div(packs, 32)
+    else:
+        cluster, threads, depth = _spread_token(group, sizes)
+        token_units = cluster * threads * depth // 32
+    # With one peer, 64 registers are enough, unless the norm's operands wait beside a poll.
+    lean = group.size <= 2 and (norm is None or sizes.fenced)
+    defines: dict[str, Define] = {"T": sizes.dtype, "WB_RESIDENT": 4 if lean else 2}
+    room = budget.multiprocessors * budget.threads * (2 if lean else 1)
+    lanes = sizes.max_tokens * token_units * 32
+    share = 1 << (threads - 1).bit_length()  # of the room, which a block takes
+    most = room // 2 if lanes * share <= room // 2 * threads else room
+    wanted = ceil_div(lanes * (1 if sizes.fenced else group.size), threads * cluster)
+    blocks = max(min(wanted, most // (share * cluster)), 1) * cluster
+    details = _describe(sizes, slot, halves) + ", with the norm" * (norm is not None)
+    while True:  # clusters may leave some of the room unused, which only their build tells
+        single = lanes <= blocks * threads and depth <= 1
+        pairs = ceil_div(lanes * group.size, blocks * threads) if single else group.size
+        constants = {
+            "max_tokens": sizes.max_tokens,
+            "packs": packs,
+            "token_units": token_units,
+            "top_k": sizes.top_k,
+            "by_expert": sizes.by_expert,
+            "pairs": group.size if sizes.fenced else pairs,
+            "fenced": sizes.fenced,
+            "single": single,
+            "halves": halves,
+            "norm_depth": depth,
+            "wide_weight": norm not in (None, sizes.dtype),
+        }
+        variants = {  # the two halves of a call must have one grid
+            each: kernel.variant(group, threads, cluster, defines, constants | {"halves": each})
+            for each in ([BOTH] if halves == BOTH else [SEND, RECEIVE])
+        }
+        fitting = max(min(map(group.resident_blocks, variants.values())) // cluster, 1) * cluster
+        if blocks <= fitting:
+            plan = kernel.plan(group, variants[halves], blocks, details=details)
+            return Planned(plan, tuple(constants.values()))
+        blocks = fitting
+
+
+def _spread_token(group: Group, sizes: Sizes) -> tuple[int, int, int]:
+    """A cluster's blocks, their threads, and the steps in which they cover a row for the norm."""
+    budget, packs = group.budget(), sizes.row_bytes // 16
+    most = min(_THREADS, budget.threads)
+    # One multiprocessor's loads limit a block with many peers, so use more while some are idle.
+    narrow = group.size > 2 and sizes.max_tokens * ceil_div(packs, 128) <= budget.multiprocessors
+    cluster = ceil_div(packs, min(128, most) if narrow else most)
+    cluster = min(cluster, budget.cluster, budget.multiprocessors)
+    depth = ceil_div(packs, cluster * most)
+    return cluster, ceil_div(packs, cluster * depth * 32) * 32, depth
 
 
 def plan_packing(group: Group, sizes: Sizes, wire: Format) -> tuple[Plan, Planned]:

@@ -12,12 +12,15 @@ from torch.nn import functional
 
 from workbench.balance.balancer import Balancer
 from workbench.balance.live_layer import BalancedLayer
+from workbench.collectives.all_reduce import Normed
 from workbench.collectives.movement import all_gather
 from workbench.models import ModelShape
 from workbench.moe import reference
-from workbench.moe.exchange import Dispatched, Exchange
+from workbench.moe.combine_norm import Norm
+from workbench.moe.exchange import Exchange
 from workbench.moe.experts import ACTIVATIONS, Experts, activate
 from workbench.moe.gating import Routing, gate, valid_counts
+from workbench.moe.handles import Dispatched
 from workbench.moe.weights import Weights
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
@@ -108,16 +111,40 @@ class Layer:
             shape = replace(shape, swiglu_limit=experts.limit, swiglu_slope=experts.alpha)  # type: ignore[union-attr]
         return cls(group, shape, Weights.from_transformers(block, shape), **options)
 
-    def __call__(self, x: Tensors, *, valid_tokens: Tensors | None = None) -> Tensors:
-        """From `[..., hidden]` to the same. Rows from `valid_tokens` on are not sent."""
+    def __call__(
+        self,
+        x: Tensors,
+        *,
+        valid_tokens: Tensors | None = None,
+        weight: Tensors | None = None,
+        residual: Tensors | None = None,
+        eps: float = 1e-6,
+        weight_bias: float = 0.0,
+    ) -> Tensors:
+        """From `[..., hidden]` to the same. Rows from `valid_tokens` on are not sent.
+
+        With `weight`, the combine also adds `residual` and applies the RMS norm that follows the
+        layer. The result is then (normed, new_residual).
+        """
         given = self._checked(x)
         rows, valid = self._share(given, valid_tokens)
+        if residual is not None:
+            residual = self._checked(residual, "residual")
+            if [own.shape for own in residual] != [own.shape for own in given]:
+                raise InvalidArgument("residual must have the shape of x on every rank.")
+            residual = self._share(residual, None)[0]
+        norm = Norm(residual=residual, weight=weight, eps=eps, weight_bias=weight_bias)
+        # Now, since an error in the combine would leave its dispatch open.
+        norm = norm.checked(self.group, self.shape.hidden, self.dtype, list(map(len, rows)))
         ids, weights = self.route(rows, valid)
         with self._step():
             sent = self.exchange.dispatch(rows, self._slots(ids), weights)
             outputs = self.routed_experts(sent)
-        routed = self._combine(outputs, sent, async_op=False)
-        return self._finish(routed, self.shared_experts(rows), given, x)
+        if weight is None:
+            return self._finish(self._combine(outputs, sent), self.shared_experts(rows), given, x)
+        norm = norm._replace(shared=self.shared_experts(rows))
+        both = self._combine(outputs, sent, **norm._asdict())
+        return Normed(*(self._finish(each, None, given, x) for each in both))
 
     def overlapped(self, first: Tensors, second: Tensors) -> tuple[Tensors, Tensors]:
         """Two micro-batches, so that one's tokens travel while the other's experts run."""
@@ -175,22 +202,22 @@ class Layer:
     def _slots(self, ids: Tensors, first: bool = True, last: bool = True) -> Tensors:
         return self.balanced.route(ids, first=first, last=last) if self.balanced else ids
 
-    def _combine(self, outputs: list[Tensor], sent: Dispatched, async_op: bool) -> Any:
+    def _combine(self, outputs: list[Tensor], sent: Dispatched, **options: Any) -> Any:
         weighted = not self.shape.weights_inputs
-        return self.exchange.combine(outputs, sent, apply_weights=weighted, async_op=async_op)
+        return self.exchange.combine(outputs, sent, apply_weights=weighted, **options)
 
-    def _checked(self, x: Tensors) -> list[Tensor]:
-        given, hidden = tensors.per_rank(self.group, "x", x), self.shape.hidden
+    def _checked(self, x: Tensors, name: str = "x") -> list[Tensor]:
+        given, hidden = tensors.per_rank(self.group, name, x), self.shape.hidden
         for index, own in enumerate(given):
             if (own.shape[-1:], own.dtype) != ((hidden,), self.dtype):
                 raise InvalidArgument(
-                    f"x[{index}] is {own.dtype} {list(own.shape)}; expected {self.dtype} "
+                    f"{name}[{index}] is {own.dtype} {list(own.shape)}; expected {self.dtype} "
                     f"[..., {hidden}]."
                 )
             if (tokens := own.numel() // hidden) > self.max_tokens:
                 raise ResourceExhausted(
-                    f"x[{index}] has {tokens} tokens, and the layer holds {self.max_tokens} a "
-                    f"rank. Make one with max_tokens={tokens} or more."
+                    f"{name}[{index}] has {tokens} tokens, and the layer holds {self.max_tokens} "
+                    f"a rank. Make one with max_tokens={tokens} or more."
                 )
         return [own.detach() for own in given]
 

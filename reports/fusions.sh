@@ -1,0 +1,9 @@
+#!/bin/sh
+# Measures each fused call beside the launches that it replaces: sh reports/fusions.sh [FOLDER]
+set -eu
+out=${1:-reports/reference}
+bench="python -m workbench bench"
+method="--model deepseek-v3 --streams per-rank --samples 11"
+
+$bench moe_exchange_rmsnorm $method --ranks 2,8 --tokens 1,4,16,64,256 \
+  --out "$out/moe_exchange_rmsnorm.json"

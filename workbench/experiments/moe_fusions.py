@@ -1,0 +1,116 @@
+"""The MoE calls that do two things in one launch, beside the launches that they replace."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.collectives.reference import all_reduce_rmsnorm
+from workbench.experiments import moe
+from workbench.experiments.record import (
+    Contender,
+    Expected,
+    Experiment,
+    Parameter,
+    PerRank,
+    Point,
+    Setting,
+    Trial,
+    tensor_bytes,
+)
+from workbench.layers.norms import norm
+from workbench.moe import Exchange, reference
+from workbench.runtime.kernel import Kernel
+
+_GATE, _EXCHANGE = moe.EXPERIMENTS
+
+
+def _exchange_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+    """Tokens and weights have so few bits that float32 sums are exact in any order."""
+    sent, weight = _EXCHANGE.make_inputs(point, draw), draw(point["hidden"])
+    added = ["residual", *["shared"] * point["shared"]]
+    return {
+        "x": [own.bfloat16().to(own.dtype) for own in sent["x"]],
+        "ids": sent["ids"],
+        "weights": [(own * 64).ceil() / 64 for own in sent["weights"]],
+        "weight": [weight.clone() for _ in sent["x"]],
+        **{name: [draw(*own.shape) for own in sent["x"]] for name in added},
+    }
+
+
+def _exchange_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    """Every expert returns its input."""
+    results, dtype = [], inputs["x"][0].dtype
+    for rank, x in enumerate(inputs["x"]):
+        here = reference.on_rank(inputs["ids"][rank], point["experts"], point["ranks"])
+        times = here.any(1)
+        if point["layout"] == "by_expert":
+            times = (here * inputs["weights"][rank][..., None]).sum(1)
+        total = torch.zeros_like(x, dtype=torch.float64)
+        for own in times.unbind(1):
+            total += (x.double() * own[:, None]).to(dtype)
+        terms = [total.to(dtype), *inputs.get("shared", [])[rank : rank + 1]]
+        results.append(all_reduce_rmsnorm(terms, inputs["weight"][rank], inputs["residual"][rank]))
+    return {
+        "out": Expected([normed for normed, _ in results], dtype, ulps=1),
+        "residual_out": Expected([z for _, z in results], dtype),
+    }
+
+
+def _round_trip(trial: Trial, kernel: Kernel | None = None, fused: bool = True) -> list[Setting]:
+    point, inputs, outputs = trial.point, trial.inputs, trial.fresh_outputs()
+    exchange = Exchange(
+        trial.world,
+        **{name: point[name] for name in ("experts", "hidden", "top_k", "layout")},
+        max_tokens=max(point["tokens"], 1),
+        dtype=inputs["x"][0].dtype,
+        in_flight=1,
+        kernel=kernel,
+    )
+    options: dict[str, Any] = {
+        "weight": inputs["weight"],
+        "residual": inputs["residual"],
+        **outputs,
+    }
+
+    def run() -> Any:
+        sent = exchange.dispatch(inputs["x"], inputs["ids"], inputs["weights"])
+        if fused:
+            return exchange.combine(sent.x, sent, shared=inputs.get("shared"), **options)
+        y = exchange.combine(sent.x, sent, out=outputs["out"])
+        return norm(trial.world, y, second_residual=inputs.get("shared"), **options)
+
+    return [Setting(run, outputs=outputs)]
+
+
+EXPERIMENTS = (
+    Experiment(
+        name="moe_exchange_rmsnorm",
+        summary="Dispatch, and a combine that adds the residual and applies an RMS norm.",
+        parameters=(
+            *(each for each in _EXCHANGE.parameters if each.name != "wire"),
+            Parameter("shared", 1, (0, 1), most=1),  # whether a shared expert's output is added
+        ),
+        make_inputs=_exchange_inputs,
+        oracle=_exchange_oracle,
+        message_bytes=tensor_bytes,
+        bus_factor=lambda ranks: 1.0,
+        floor_bytes=lambda point: (
+            _EXCHANGE.floor_bytes({**point, "wire": "native"})
+            + (2 + point["shared"]) * point["ranks"] * tensor_bytes(point)
+        ),
+        contenders=(
+            Contender("workbench", _round_trip, tolerance=None, launches=True),
+            # The norm's own kernel rounds once for both terms, so its bits differ.
+            Contender("workbench/unfused", partial(_round_trip, fused=False), 2, launches=True),
+        ),
+        kernels=("moe_combine",),
+        with_kernel=_round_trip,
+        check_points=(
+            {"tokens": 7, "hidden": 1040, "experts": 16, "top_k": 2},
+            {"tokens": 2, "hidden": 520, "experts": 8, "top_k": 3, "layout": "by_expert"},
+        ),
+    ),
+)

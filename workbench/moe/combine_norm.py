@@ -1,0 +1,51 @@
+"""Checks the operands of the RMS norm that a combine may end in."""
+
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.moe.gating import rows_like
+from workbench.moe.payload import require_aligned
+from workbench.runtime import tensors
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.group import Group
+from workbench.runtime.tensors import Tensors
+
+
+class Norm(NamedTuple):
+    """In the order of the kernel's parameters. Without a weight there is no norm."""
+
+    shared: Tensors | None = None
+    residual: Tensors | None = None
+    weight: Tensors | None = None
+    residual_out: Tensors | None = None
+    eps: float = 1e-6
+    weight_bias: float = 0.0
+
+    def checked(self, group: Group, hidden: int, dtype: torch.dtype, tokens: list[int]) -> "Norm":
+        """The same as lists over the ranks, which have `tokens`, and with a `residual_out`."""
+        for name, least in (("eps", 0.0), ("weight_bias", -tensors.FLOAT_MAX)):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not least <= float(value) <= tensors.FLOAT_MAX:
+                kind = "a finite float32" + (" of at least 0" if least == 0 else "")
+                raise InvalidArgument(f"{name} must be {kind}, not {value!r}.")
+        if self.weight is None:
+            for name, default in self._field_defaults.items():
+                value = getattr(self, name)
+                if value is not None if default is None else value != default:
+                    raise InvalidArgument(f"{name} belongs to the norm, which needs its weight=.")
+            return self
+        weight = tensors.per_rank(group, "weight", self.weight, shared=True)
+        is_wide = weight[0].dtype == torch.float32
+        tensors.require_like("weight", weight, [hidden], torch.float32 if is_wide else dtype)
+        named: dict[str, list[Tensor]] = {"weight": weight}
+        for name in ("shared", "residual", "residual_out"):
+            if (value := getattr(self, name)) is not None or name == "residual_out":
+                named[name] = rows_like(group, name, value, tokens, hidden, dtype)
+        require_aligned(named)
+        return Norm(**named, eps=float(self.eps), weight_bias=float(self.weight_bias))
+
+    def given(self, *names: str) -> dict[str, list[Tensor]]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
