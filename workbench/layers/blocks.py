@@ -130,7 +130,9 @@ def attention_layer(
     )
     caches = options.for_ranks(group, "cache", cache, KvCache)
     batches = options.for_ranks(group, "batch", batch, Batch)
-    shards = [(rank, helix.size) for rank in require_group(helix).local_ranks] if helix else None
+    shards = None
+    if helix is not None:
+        shards = [(rank, helix.size) for rank in require_group(helix).local_ranks]
     if [own.shard for own in batches] != (shards or [(0, 1)] * len(batches)):
         raise InvalidArgument("Each batch's shard must be its rank in the helix group, or (0, 1).")
     if is_latent and (rope is None or not causal or logn_length is not None):

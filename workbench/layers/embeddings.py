@@ -10,8 +10,11 @@ from workbench.layers import options
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 
+_SCALABLE = (*options.FLOATS, torch.float64)
+
 
 @options.known_options
+@torch.no_grad()
 def embedding(
     ids: Tensor,
     table: Tensor,
@@ -32,6 +35,8 @@ def embedding(
     """
     ids = options.require_shape("ids", ids, "tokens")
     table = options.require_shape("table", table, "vocabulary", "hidden")
+    if not isinstance(features, Sequence | Tensor):
+        raise InvalidArgument(f"features must be a list of tensors, not {features!r}.")
     tokens, hidden = len(ids), table.shape[1]
     starts = options.whole_numbers("feature_starts", feature_starts, len(features))
     for rows, start in zip(features, starts, strict=True):
@@ -58,6 +63,7 @@ def embedding(
         out = rows_at("ids", ids.where(is_text, 0), table)
         out.masked_fill_(~is_text[:, None].to(out.device), 0)
     if options.require_number("scale", scale) != 1:
+        options.require_implemented("A scaled table's dtype", table.dtype, _SCALABLE)
         out *= scale
     for name, indexes, source in (
         ("positions", positions, position_table),

@@ -75,6 +75,7 @@ def require_fits(layer: Linear, rows: int, columns: int) -> int:
 
 
 @options.known_options
+@torch.no_grad()
 def linear(
     x: Operand,
     weight: Operand,

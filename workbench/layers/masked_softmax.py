@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from workbench.layers import options
+from workbench.layers.allocation import allocating, require_device
 from workbench.layers.launch import launch, row_grid
+from workbench.layers.rotary import MAX_POSITIONS
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
@@ -93,8 +95,14 @@ def attention_mask(
     old = [0] * len(new)
     if prefix_lengths is not None:
         old = options.whole_numbers("prefix_lengths", prefix_lengths, len(new))
-    device = device or (lengths.device if isinstance(lengths, Tensor) else None)
-    queries = torch.arange(max(new, default=0), device=device)[:, None]
-    keys = torch.arange(max(map(sum, zip(new, old, strict=True)), default=0), device=device)
-    length, prefix = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (new, old))
-    return ((queries < length) & (keys < prefix + (queries + 1 if causal else length))).to(dtype)
+    if device is None and isinstance(lengths, Tensor):
+        device = lengths.device
+    require_device(device)
+    longest = max(map(sum, zip(new, old, strict=True)), default=0)
+    tensors.require_integer("The longest request", longest, 0, MAX_POSITIONS)
+    with allocating(f"a mask of {[len(new), max(new, default=0), longest]}"):
+        queries = torch.arange(max(new, default=0), device=device)[:, None]
+        keys = torch.arange(longest, device=device)
+        length, prefix = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (new, old))
+        seen = (queries < length) & (keys < prefix + (queries + 1 if causal else length))
+        return seen.to(dtype)

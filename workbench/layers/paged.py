@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.layers import options
+from workbench.layers.allocation import allocating, require_device
 from workbench.layers.rotary import MAX_POSITIONS
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
-from workbench.runtime.tensors import ceil_div, require_integer
+from workbench.runtime.tensors import as_tensor, ceil_div, require_integer
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class KvCache:
     value_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
+        for name, part in vars(self).items():
+            if part is not None:
+                object.__setattr__(self, name, as_tensor(name, part))
         keys = options.require_shape("keys", self.keys, "blocks", "heads", "page_size", "head_dim")
         dtypes = (*options.FLOATS, *options.EIGHT_BITS)
         options.require_implemented("The cache's dtype", keys.dtype, dtypes)
@@ -63,10 +67,14 @@ class KvCache:
             raise ResourceExhausted(
                 f"A cache has fewer than 2^31 slots, not {shape[0] * shape[2]}."
             )
-        for name in ("key", "value")[: 1 + bool(values)]:
-            parts[f"{name}s"] = torch.zeros(shape, dtype=dtype, device=device)
-            if dtype.itemsize == 1:
-                parts[f"{name}_scales"] = torch.zeros(shape[:3], dtype=torch.float32, device=device)
+        require_device(device)
+        with allocating(f"a cache of {shape}"):
+            for name in ("key", "value")[: 1 + bool(values)]:
+                parts[f"{name}s"] = torch.zeros(shape, dtype=dtype, device=device)
+                if dtype.itemsize == 1:
+                    parts[f"{name}_scales"] = torch.zeros(
+                        shape[:3], dtype=torch.float32, device=device
+                    )
         return KvCache(**parts)
 
     @property
@@ -125,6 +133,7 @@ class Batch:
         pad_rows: int = 1,
         max_length: int | None = None,
     ) -> None:
+        require_device(device)
         counts = options.whole_numbers("new", new)
         before = options.whole_numbers("cached", cached, len(counts))
         self.page_size = require_integer("page_size", page_size, 1)

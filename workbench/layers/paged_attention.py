@@ -28,6 +28,7 @@ class _Scoring(NamedTuple):
 
 
 @options.known_options
+@torch.no_grad()
 def attention(
     q: Tensor,
     cache: KvCache,
@@ -61,6 +62,7 @@ def attention(
 
 
 @options.known_options
+@torch.no_grad()
 def mla_attention(
     q: Tensor,
     cache: KvCache,

@@ -33,6 +33,7 @@ def as_floats(operand: Operand, dtype: torch.dtype) -> Tensor:
 
 
 @options.known_options
+@torch.no_grad()
 def gemm(
     a: Operand,
     b: Operand,

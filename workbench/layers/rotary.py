@@ -62,9 +62,13 @@ class Rope:
         dim: int, parameters: Mapping[str, Any], interleaved: bool = False
     ) -> "Rope":
         """From a transformers config's `rope_parameters`, for heads of `dim`."""
+        if not isinstance(parameters, Mapping):
+            raise InvalidArgument(f"parameters must be a dict, not {parameters!r}.")
         given = {name: value for name, value in parameters.items() if value is not None}
         given.setdefault("rope_type", given.pop("type", "default"))
-        dim = int(dim * given.pop("partial_rotary_factor", 1.0))
+        share = given.pop("partial_rotary_factor", 1.0)
+        share = options.require_number("partial_rotary_factor", share, 0)
+        dim = int(require_integer("dim", dim, 2) * share)
         options.require_implemented("rope_type", given["rope_type"], KINDS)
         if given["rope_type"] != "default" and "factor" not in given:
             raise InvalidArgument(f"{given['rope_type']} RoPE needs a factor.")

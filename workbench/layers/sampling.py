@@ -60,6 +60,7 @@ class _Settings:
 
 
 @options.known_options
+@torch.no_grad()
 def sample(
     logits: Tensor,
     *,
@@ -181,6 +182,7 @@ def _uniform(seed: Tensor, step: Tensor) -> Tensor:
 
 
 @options.known_options
+@torch.no_grad()
 def beam_step(
     logits: Tensor, cumulative_log_probs: Tensor, *, history: Tensor | None = None
 ) -> Beams:
