@@ -117,3 +117,9 @@ def test_the_command(tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert list(pd.read_csv(tmp_path / "t.csv").verdict) == ["inconclusive", "slower"]
     assert isinstance(command(sweep([1]), "--plot", "p.txt").exception, wb.InvalidArgument)
+
+
+def test_a_table_without_samples_is_told_so_and_not_to_drop_rows():
+    table = sweep([1, 1]).drop(columns=["samples_us", "bytes"]).assign(experiment="a_study")
+    with pytest.raises(wb.InvalidArgument, match="A has no samples"):
+        wb.compare(table, table)

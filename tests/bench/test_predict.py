@@ -211,3 +211,8 @@ def test_the_panel_shows_the_call_that_draws_its_plot():
     setup, drawing = panel.code.splitlines()
     exec(setup, names := {"wb": wb})
     assert eval(drawing, names).png() == bytes(panel.picture.value) != bytes(before)
+
+
+def test_an_empty_message_on_a_fabric_without_fixed_costs_takes_no_time():
+    table = wb.predict("all_reduce", {"bandwidth": 1, "hop_us": 0, "launch_us": 0}, tokens=0)
+    assert set(table.latency_us) == set(table.algbw) == {0}

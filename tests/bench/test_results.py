@@ -38,6 +38,7 @@ def test_version_1_opens_however_it_was_saved(tmp_path, encoding):
         (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
         (VERSION_1.replace('"device"', '"machine"'), "row 1 lacks device"),
         (VERSION_1.replace("2.5", '"fast"'), "row 1 has text"),
+        (VERSION_1.replace('"device"', '"mode": [], "device"'), "row 1's mode must be text"),
     ],
 )
 def test_other_files_get_a_message(tmp_path, text, message):
@@ -55,3 +56,12 @@ def test_the_reference_covers_the_headline_grid():
         assert set(zip(rows.ranks, rows.tokens, strict=True)) == grid
         assert set(rows.streams) == {"per-rank"}
     assert "flashinfer" in table.attrs["environment"]["versions"]
+
+
+@pytest.mark.parametrize("read", [wb.load_results, wb.read_nccl_tests, wb.Fabric.fit])
+def test_a_path_may_start_at_home_and_must_be_one(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(wb.InvalidArgument, match=f"{tmp_path}/a.json is not a file"):
+        read("~/a.json")
+    with pytest.raises(wb.InvalidArgument, match="path"):
+        read(None)

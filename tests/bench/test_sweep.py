@@ -120,3 +120,10 @@ def test_flashinfer_runs_beside_us_with_a_stream_for_each_rank(need):
     table = wb.sweep("all_reduce", ranks=2, tokens=8, samples=3).set_index("contender")
     for name in ("workbench", "flashinfer/oneshot", "flashinfer/twoshot"):
         assert table.correct[name] and table.streams[name] == "per-rank"
+
+
+@pytest.mark.parametrize("run", [wb.sweep, wb.tune])
+def test_asking_for_a_gpu_that_is_not_there_says_so(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(wb.Unimplemented):
+        run("all_reduce", backend="cuda", ranks=2, tokens=1)

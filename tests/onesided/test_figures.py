@@ -39,3 +39,19 @@ def test_the_stored_results_cover_every_switch_and_can_be_drawn():
         for plot in (view.plot_breakdown, view.plot_distributions, view.plot_sizes):
             assert "stored" in plot(part).get_supxlabel()
         assert "a put of 8 B" in view.findings(part).data
+
+
+@pytest.mark.gpu
+def test_two_sweeps_that_time_themselves_can_be_compared():
+    table = wb.sweep("put_latency", backend="cuda", nbytes=8, samples=7, progress=False)
+    assert np.median(table.samples_us[0]) == pytest.approx(table.latency_us[0], rel=1e-4)
+    slower = table.assign(samples_us=[[3 * us for us in own] for own in table.samples_us])
+    assert set(wb.compare(table, slower).verdict) == {"slower"}
+
+
+def test_a_grid_that_makes_no_sense_is_refused():
+    with wb.World(2, backend="cpu") as world, wb.onesided.Port(world) as port:
+        ping = wb.Kernel.builtin("ping")
+        for arguments in ((None, 1, 32), (ping, "1", 32), (ping, 1, 0)):
+            with pytest.raises(wb.InvalidArgument):
+                port.require_resident(*arguments)

@@ -22,6 +22,10 @@ CONFIDENCE = 0.99
 LEAST_SAMPLES = 5  # with fewer on both sides, no outcome is rare enough for that confidence
 _MOST_SAMPLES = 1000  # every pair of them is compared
 _CONDITIONS = ("device", "topology", "transport", "mode", "streams")
+_WHO_HAS_SAMPLES = (
+    "Only a sweep on a GPU has them, as samples_us: the emulator times nothing, and logs and some "
+    "stored tables keep only one time a point."
+)
 
 
 def compare(
@@ -50,10 +54,7 @@ def compare(
     rows = [{key: x.get(key) for key in keys} | _judge(x, y, float(threshold)) for x, y in pairs]
     table = pd.DataFrame(rows)
     if table.ratio.isna().all() and WRONG not in set(table.verdict):
-        raise InvalidArgument(
-            "No point has samples in both A and B. Only a sweep on a GPU has them: the emulator "
-            "times nothing, and a log keeps only means."
-        )
+        raise InvalidArgument(f"No point has samples in both A and B. {_WHO_HAS_SAMPLES}")
     notes = list(_differences(pairs))
     for name, own in (("A", old), ("B", new)):
         if len(own) > len(pairs):
@@ -126,6 +127,8 @@ def _by_point(name: str, table: pd.DataFrame, keys: list[str]) -> dict[Any, dict
     for row in table.to_dict("records"):
         point = tuple(_hashable(row.get(key)) for key in keys)
         if points.setdefault(point, row) is not row:
+            if "samples_us" not in table:  # a study's table, whose points we cannot name
+                raise InvalidArgument(f"{name} has no samples. {_WHO_HAS_SAMPLES}")
             shown = ", ".join(f"{k}={v}" for k, v in zip(keys, point, strict=True) if v is not None)
             raise InvalidArgument(f"{name} has two rows for {shown}; keep one.")
     return points

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.bench.nccl_log import read_nccl_tests, spell_operation
-from workbench.bench.results import load_results
+from workbench.bench.results import as_path, load_results
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.files import read_text
 
@@ -57,7 +57,7 @@ def _read_one(source: object) -> pd.DataFrame:
         return _from_sweep(source) if "contender" in source else _from_frame(source)
     if not isinstance(source, str | os.PathLike):
         raise InvalidArgument(f"Latencies come from a path or a DataFrame, not {source!r}.")
-    path = Path(source)
+    path = as_path(source)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise InvalidArgument(f"Save {path} as CSV first.")
     text = read_text(path, _MAX_FILE_BYTES)

@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from workbench.bench.results import MAX_FILE_BYTES, to_table
+from workbench.bench.results import MAX_FILE_BYTES, as_path, to_table
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.files import read_text
 
@@ -103,7 +102,7 @@ def read_nccl_tests(
     for argument, value in (("experiment", experiment), ("name", name)):
         if value is not None and not (isinstance(value, str) and value):
             raise InvalidArgument(f"{argument} must be a non-empty string, not {value!r}.")
-    text = read_text(Path(path), MAX_FILE_BYTES)
+    text = read_text(as_path(path), MAX_FILE_BYTES)
     records: list[dict[str, Any]] = []
     notes: list[str] = []
     for run in _split_runs(text):

@@ -137,7 +137,8 @@ def _counted(sweep: pd.DataFrame) -> Iterator[tuple[dict[str, Any], Counts]]:
 
 def _estimate(fabric: Fabric, point: dict[str, Any], counts: Counts) -> dict[str, Any]:
     latency = float(cost_model.latency_us(fabric.links, point["ranks"], counts))
-    record, algbw = all_experiments().get(point["experiment"]), point["bytes"] / latency / 1e3
+    record = all_experiments().get(point["experiment"])
+    algbw = point["bytes"] / latency / 1e3 if latency else 0.0
     doubt = "; ".join(_doubts(fabric, point))
     return point | {
         "correct": True,

@@ -30,6 +30,7 @@ COLUMNS = (
     "topology",
 )
 _FIGURES = ("latency_us", "algbw", "busbw")
+_WORDS = ("experiment", "contender", "device", "topology", "mode")
 
 
 def describe_environment() -> dict[str, Any]:
@@ -63,9 +64,15 @@ def measured_table(
     return table
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgument(f"That must be a file's path, not a {type(path).__name__}.")
+    return Path(os.path.expanduser(path))
+
+
 def save_results(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a sweep as JSON, which `load_results` reads, or as CSV for a spreadsheet."""
-    path = Path(path)
+    path = as_path(path)
     if path.suffix.lower() not in (".json", ".csv"):
         raise InvalidArgument(f"{path} must end in .json or .csv.")
     if missing := [column for column in COLUMNS if column not in table]:
@@ -93,7 +100,7 @@ def _as_cell(value: object) -> object:
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
     """Read stored results. `attrs["environment"]` has the versions and the kernels' hash."""
-    path = Path(path)
+    path = as_path(path)
     try:
         stored = json.loads(read_text(path, MAX_FILE_BYTES))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -115,6 +122,8 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
         figures = all(isinstance(row[column], int | float | None) for column in _FIGURES)
         if not figures or not isinstance(row["correct"], bool):
             raise InvalidArgument(f"{path}: row {number} has text for a number or for `correct`.")
+        if others := [name for name in _WORDS if not isinstance(row.get(name), str | None)]:
+            raise InvalidArgument(f"{path}: row {number}'s {others[0]} must be text.")
     table = to_table(rows)
     table.attrs = {key: stored.get(key, {}) for key in ("environment", "skipped")}
     return table

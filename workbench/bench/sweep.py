@@ -17,6 +17,7 @@ from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
 from workbench.experiments.record import Contender, Experiment, Point
 from workbench.runtime.backend import MAX_RANK_STREAMS
+from workbench.runtime.cuda.compiler import require_gpu
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.tensors import require_choice, require_integer
@@ -90,7 +91,9 @@ def sweep(
 def where_to_run(world: World | None, backend: str, parameters: dict[str, object]) -> str:
     """The backend's name. A world settles it, and gives `parameters` their default ranks."""
     if world is None:
-        return resolve_backend(backend)
+        if (backend := resolve_backend(backend)) == "cuda":
+            require_gpu()
+        return backend
     if not isinstance(world, World):
         raise InvalidArgument(f"world must be a World, not a {type(world).__name__}.")
     parameters.setdefault("ranks", world.size)

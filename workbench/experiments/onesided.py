@@ -145,6 +145,7 @@ def _figures(
         "latency_us": median,
         "latency_p10_us": low,
         "latency_p90_us": high,
+        "samples_us": [round(mean, 6) for mean in means[1:]],
         "algbw": bandwidth,
         "busbw": bandwidth,
         "million_a_second": 1 / median,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -31,6 +30,13 @@ class Window:
 
     def __repr__(self) -> str:
         return f"<Window of {self.local[0].nbytes} bytes a rank, on the {self.memory}>"
+
+
+def _require_port_kernel(kernel: Kernel) -> Kernel:
+    parameters = kernel.parsed.parameters if isinstance(kernel, Kernel) else ()
+    if not parameters or not parameters[0].type.endswith("PortHandle"):
+        raise InvalidArgument(f"{kernel!r} must be a Kernel that takes a wb::PortHandle first.")
+    return kernel
 
 
 class Port:
@@ -96,9 +102,7 @@ class Port:
         That comes before the `arguments`, of which a `const wb::WindowHandle*` takes a window.
         """
         self._require_usable()
-        parameters = kernel.parsed.parameters if isinstance(kernel, Kernel) else ()
-        if not parameters or not parameters[0].type.endswith("PortHandle"):
-            raise InvalidArgument(f"{kernel!r} must be a Kernel that takes a wb::PortHandle first.")
+        parameters = _require_port_kernel(kernel).parsed.parameters
         values = [self.handles, *arguments]
         for place, (parameter, value) in enumerate(zip(parameters, values, strict=False)):
             if parameter.type.endswith("WindowHandle"):
@@ -110,7 +114,11 @@ class Port:
 
     def require_resident(self, kernel: Kernel, blocks: int, threads: int) -> None:
         """Refuse a grid whose blocks could not all wait at once. A kernel with a Comm is anyway."""
-        variant = kernel.variant(self.group, threads, defines=self.switches.defines)
+        blocks = require_integer("blocks", blocks, 1)
+        threads = require_integer("threads", threads, 1, 1024)
+        variant = _require_port_kernel(kernel).variant(
+            self.group, threads, defines=self.switches.defines
+        )
         if blocks > (room := self.group.resident_blocks(variant)):
             raise ResourceExhausted(
                 f"{kernel.name}: blocks that wait for each other must all be resident, and each "
@@ -156,12 +164,7 @@ class Port:
     def __enter__(self) -> Port:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
