@@ -7,3 +7,5 @@ method="--model deepseek-v3 --streams per-rank --samples 11"
 
 $bench moe_exchange_rmsnorm $method --ranks 2,8 --tokens 1,4,16,64,256 \
   --out "$out/moe_exchange_rmsnorm.json"
+$bench moe_gate_route $method --ranks 1,8 --tokens 1,8,16,64,128 --calls 40 \
+  --out "$out/moe_gate_route.json"

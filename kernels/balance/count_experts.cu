@@ -3,6 +3,7 @@
 // Each block counts `span` ids. Several blocks add up in `partial`, whose last word counts the
 // blocks that have done so. The last of them takes the sums and leaves zeros for the next call.
 #include "balance/counting.cuh"
+#include "balance/tally.cuh"
 
 __global__ void __launch_bounds__(512, 1)
     count_experts(const T* ids, const int* counted, const int* enabled, int* count, float* load,

@@ -1,18 +1,14 @@
 // Sends each id to a replica of its expert, by how often that expert has occurred before it, and
 // counts the ids on the way.
 //
-// Table (workbench/balance/routing.py):
-//   [expert]           replicas << 16 | WEIGHTED | where its replicas start
-//   [experts + place]  the end of this replica's share << 16 | its slot
 // A block routes `span` ids, a tile of one id for each thread at a time. It counts all earlier ids
 // for itself, so no block waits for another, and the last one has the whole count.
 #include "balance/counting.cuh"
+#include "balance/table.cuh"
+#include "balance/tally.cuh"
 
 using wb::Pack;
 using wb::u32;
-
-constexpr u32 WEIGHTED = 1u << 15;
-constexpr u32 GOLDEN_TURN = 0x9E3779B9;  // its multiples cover the circle most evenly
 
 // The lanes of this warp that hold the same expert.
 __device__ __forceinline__ u32 lanes_like(int expert, int experts) {
@@ -37,22 +33,10 @@ __device__ __forceinline__ int sum_below(const Pack& of_warps, int warp) {
   return (halves + (halves >> 16)) & 0xffff;
 }
 
-__device__ __forceinline__ int slot_of(const u32* table, int experts, int expert, u32 occurrence,
-                                       u32 offset, u32 ranks) {
-  const u32 entry = table[expert], replicas = entry >> 16;
-  const u32* own = table + experts + (entry & (WEIGHTED - 1));
-  if (replicas == 1) return own[0] & 0xffff;
-  if (!(entry & WEIGHTED)) return own[(occurrence + offset) % replicas] & 0xffff;
-  const u32 point = (occurrence * GOLDEN_TURN + offset * (~0u / ranks)) >> 17;
-  u32 replica = 0;
-  while (replica + 1 < replicas && point >= own[replica] >> 16) ++replica;
-  return own[replica] & 0xffff;
-}
-
 __global__ void __launch_bounds__(512, 1)
-    route_experts(const T* ids, const Pack* placement, T* out, const int* enabled, int* count,
-                  float* load, int total, int span, int experts, int slots, int offset, int ranks,
-                  float decay, bool first, bool last) {
+    route_experts(const T* ids, T* out, int total, int span, int experts, const Pack* placement,
+                  const int* enabled, int* count, float* load, float decay, int slots, int offset,
+                  int ranks, bool first, bool last) {
   extern __shared__ Pack memory[];
   const int table_packs = wb::ceil_div(experts + slots, 4);
   Pack* in_tile = memory;  // [expert][warp]

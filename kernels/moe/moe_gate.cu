@@ -1,124 +1,22 @@
-// Chooses each token's experts. A warp takes a token, and a lane `per_lane` neighbouring experts of
-// one group, so that a lower lane always has lower ids. Scores are compared as unsigned keys.
-
-constexpr int MOST_PER_LANE = 32;
-constexpr wb::u32 NOT_A_CHOICE = 0, NAN_KEY = 1, MINUS_INFINITY_KEY = 0x007fffff;
-
-__device__ __forceinline__ wb::u32 key_of(float score) {
-  const wb::u32 bits = __float_as_uint(score + 0.f);  // -0 ties with 0
-  return score != score ? NAN_KEY : bits ^ (int(bits) >> 31 | wb::SIGN_BIT);
-}
-__device__ __forceinline__ float score_of(wb::u32 key) {
-  return __uint_as_float(key ^ (int(~key) >> 31 | wb::SIGN_BIT));
-}
-
-// Whether this lane's group is among the best. A group has `team` lanes.
-__device__ __forceinline__ bool in_best_groups(const wb::u32* keys, int per_lane, int team,
-                                               int groups, int top_groups, bool two_best) {
-  wb::u32 best = NOT_A_CHOICE, second = NOT_A_CHOICE;
-#pragma unroll
-  for (int i = 0; i < MOST_PER_LANE; ++i)
-    if (i < per_lane) second = max(second, min(best, keys[i])), best = max(best, keys[i]);
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance >= team) continue;
-    const wb::u32 other = __shfl_xor_sync(~0u, best, distance);
-    second = max(max(second, __shfl_xor_sync(~0u, second, distance)), min(best, other));
-    best = max(best, other);
-  }
-  const wb::u32 own = two_best ? key_of(score_of(best) + score_of(second)) : best;
-  const int group = threadIdx.x % 32 / team;
-  int better = 0;
-#pragma unroll
-  for (int other = 0; other < groups; ++other) {
-    const wb::u32 theirs = __shfl_sync(~0u, own, other * team);
-    better += theirs > own || (theirs == own && other < group);
-  }
-  return better < top_groups;
-}
+// Chooses each token's experts and their weights, with a warp for a token.
+#include "moe/gate.cuh"
 
 __global__ void __launch_bounds__(256, 1)
     moe_gate(const T* logits, const float* bias, const int* valid_tokens, int* ids, float* weights,
              int tokens, float scale, int experts, int top_k, int groups, int top_groups, int team,
              int per_lane, bool two_best, bool softmax, bool normalize, bool has_bias,
              bool aligned) {
-  const int lane = threadIdx.x % 32, group_size = experts / groups;
-  const int in_group = lane % team * per_lane, first = lane / team * group_size + in_group;
-  // With `aligned`, every lane is full, and its logits and biases are whole packs.
-  const int count = aligned                ? per_lane
-                    : lane / team < groups ? min(group_size - in_group, per_lane)
-                                           : 0;
-  const int warps = gridDim.x * blockDim.x / 32;
+  const Gate gate{logits, bias,     scale,    experts, top_k,     groups,   top_groups,
+                  team,   per_lane, two_best, softmax, normalize, has_bias, aligned};
+  const int lane = threadIdx.x % 32, warps = gridDim.x * blockDim.x / 32;
   const int valid = valid_tokens ? *valid_tokens : tokens;
   for (int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32; token < tokens; token += warps) {
-    const T* row = logits + long(token) * experts + first;
-    float scores[MOST_PER_LANE], biases[MOST_PER_LANE];
-#pragma unroll
-    for (int i = 0; i < MOST_PER_LANE; i += wb::PER_PACK<T>) {
-      if (i >= per_lane) continue;
-      const auto part = wb::to_floats<T>(wb::load_pack(row + i, count - i, aligned));
-#pragma unroll
-      for (int e = 0; e < wb::PER_PACK<T>; ++e) scores[i + e] = part.at[e];
-    }
-#pragma unroll
-    for (int i = 0; i < MOST_PER_LANE; i += 4) {
-      if (i >= per_lane) continue;
-      const auto part = wb::load_pack(bias + first + i, has_bias ? count - i : 0, aligned);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) biases[i + e] = __uint_as_float(part.word[e]);
-    }
-
-    wb::u32 keys[MOST_PER_LANE], largest = NOT_A_CHOICE;
-    float total = 0.f;
-    if (softmax) {
-#pragma unroll
-      for (int i = 0; i < MOST_PER_LANE; ++i)
-        if (i < per_lane && i < count) largest = max(largest, key_of(scores[i]));
-      const float most = score_of(wb::warp_largest(largest));
-#pragma unroll
-      for (int i = 0; i < MOST_PER_LANE; ++i)
-        if (i < per_lane) total += scores[i] = i < count ? expf(scores[i] - most) : 0.f;
-      total = 1.f / wb::warp_sum(total);
-    }
-#pragma unroll
-    for (int i = 0; i < MOST_PER_LANE; ++i) {
-      if (i >= per_lane) continue;
-      scores[i] = softmax ? scores[i] * total : __fdividef(1.f, 1.f + expf(-scores[i]));
-      keys[i] = i < count ? key_of(scores[i] + biases[i]) : NOT_A_CHOICE;
-    }
-    if (top_groups < groups &&
-        !in_best_groups(keys, per_lane, team, groups, top_groups, two_best)) {
-#pragma unroll
-      for (int i = 0; i < MOST_PER_LANE; ++i)
-        if (i < per_lane && i < count) keys[i] = MINUS_INFINITY_KEY;
-    }
-
-    // Lane k keeps the k-th choice.
-    int id = -1;
-    float weight = 0.f, sum = 0.f;
-#pragma unroll 8
-    for (int k = 0; k < top_k; ++k) {
-      wb::u32 best = keys[0];
-#pragma unroll
-      for (int i = 1; i < MOST_PER_LANE; ++i)
-        if (i < per_lane) best = max(best, keys[i]);
-      int place = 0;
-      float score = 0.f;
-#pragma unroll
-      for (int i = MOST_PER_LANE - 1; i >= 0; --i)
-        if (i < per_lane && keys[i] == best) place = i, score = scores[i];
-      const int winner = __ffs(__ballot_sync(~0u, best == wb::warp_largest(best))) - 1;
-#pragma unroll
-      for (int i = 0; i < MOST_PER_LANE; ++i)
-        if (i < per_lane && lane == winner && i == place) keys[i] = NOT_A_CHOICE;
-      const int chosen = __shfl_sync(~0u, first + place, winner);
-      sum += score = __shfl_sync(~0u, score, winner);
-      if (lane == k) id = chosen, weight = score;
-    }
+    Loaded loaded;
+    gate.load(token, loaded);
+    const Chosen chosen = gate.choose(loaded);
     if (lane >= top_k) continue;
-    // The tiny term is DeepSeek's, and turns scores that all underflow into weights of zero.
-    if (normalize) weight /= sum + 1e-20f;
-    ids[long(token) * top_k + lane] = token < valid ? id : -1;
-    weights[long(token) * top_k + lane] = token < valid ? weight * scale : 0.f;
+    const float weight = gate.weight(chosen);
+    ids[long(token) * top_k + lane] = token < valid ? chosen.id : -1;
+    weights[long(token) * top_k + lane] = token < valid ? weight : 0.f;
   }
 }

@@ -189,6 +189,11 @@ def job(rank, backend, store):
             if all(world.meet("moved", min(layer.moves for layer in layers) > 6)):
                 break
         assert step < 199
+        # One process's gate routes in its own launch, and the other's batch is too large for that.
+        logits = torch.randn(3 + 200 * rank, layers[0].placement.experts, device=world.devices[0])
+        with layers[0].step():
+            ids, _, slots = wb.moe.gate(world, logits, top_k=2, placement=layers[0])
+            assert torch.equal(slots, layers[0].route(ids))
         balancer.stop()
         run_steps(world, balancer, [0], 1)
     torch.distributed.destroy_process_group()

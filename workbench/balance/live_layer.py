@@ -62,8 +62,9 @@ class BalancedLayer:
         # With this decay the load is, softly, that of the last window.
         self.statistics = Statistics(group, placement.experts, decay=1 - 1 / interval)
         self._loads = host.pinned(group, (len(devices), placement.experts), torch.float32, "loads")
+        sizes = placement.experts, placement.slots
         self._router = Router(
-            group, self._tables, placement.experts, placement.slots, self.statistics
+            group, self._tables, *sizes, True, self.statistics, self.signal.enabled
         )
         self.signal.cargo = Cargo(
             self.memory, self.statistics.load, list(self._loads), placement.experts, interval
@@ -108,10 +109,12 @@ class BalancedLayer:
     ) -> Tensors:
         """Count this rank's ids, and give their slots. `first` and `last` are for chunks."""
         ids = checked_ids(self._group, expert_ids)
+        return tensors.like_input(self.router().launch(ids, out, first, last), expert_ids)
+
+    def router(self) -> Router:
         if not self._in_step:
-            raise InvalidArgument("Call route() inside `with layer.step():`.")
-        slots = self._router.launch(ids, out, True, first, last, self.signal.enabled)
-        return tensors.like_input(slots, expert_ids)
+            raise InvalidArgument("A live layer routes only inside `with layer.step():`.")
+        return self._router
 
     # The rest is for the balancer's threads.
 

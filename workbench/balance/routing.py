@@ -1,5 +1,6 @@
 """From expert ids to slot ids, on the device."""
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -49,16 +50,12 @@ def route(
     The same launch can do `statistics.update(expert_ids, first=, last=, enabled=)`.
     """
     ids = checked_ids(group, expert_ids)
-    placement = require_placement("placement", placement)
-    layer = require_integer("layer", layer, 0, placement.layers - 1)
-    tables = [_uploaded(group, placement, device)[layer] for device in group.devices]
-    router = Router(group, tables, placement.experts, placement.slots, statistics, kernel)
-    slots = router.launch(ids, out, offset_by_rank, first, last, enabled)
-    return tensors.like_input(slots, expert_ids)
+    router = Router.of(group, placement, layer, offset_by_rank, statistics, enabled)
+    return tensors.like_input(router.launch(ids, out, first, last, kernel), expert_ids)
 
 
 def routing_tables(placement: Placement) -> Tensor:
-    """int32 [layers, words], as kernels/balance/route_experts.cu reads them."""
+    """int32 [layers, words], as kernels/balance/table.cuh reads them."""
     replicas = placement.replicas.numpy()
     slots = placement.slot_to_expert.argsort(stable=True).numpy()
     starts, ends = replicas.cumsum(1) - replicas, np.zeros_like(slots)
@@ -87,7 +84,7 @@ def _uploaded(group: Group, placement: Placement, device: torch.device) -> Tenso
 
 
 class Router:
-    """The kernel, on tables that are on the ranks' devices already."""
+    """Routes by tables that are on the ranks' devices already."""
 
     def __init__(
         self,
@@ -95,66 +92,80 @@ class Router:
         tables: list[Tensor],
         experts: int,
         slots: int,
+        offset_by_rank: bool,
         statistics: Statistics | None,
-        kernel: Kernel | None = None,
+        enabled: Tensors | None,
     ) -> None:
         if statistics is not None and not (
             isinstance(statistics, Statistics)
             and (statistics.experts, statistics.group.devices) == (experts, group.devices)
         ):
             raise InvalidArgument(f"statistics must be a Statistics of {experts} experts, here.")
-        self._group, self._tables, self._statistics = group, tables, statistics
-        self._shape = {"experts": experts, "slots": slots, "ranks": group.size}
-        self._kernel = kernel or Kernel.builtin(KERNEL)
+        self.group, self.tables, self._statistics = group, tables, statistics
+        self.shape = {"experts": experts, "slots": slots, "ranks": group.size}
+        self._offsets = list(group.local_ranks) if offset_by_rank else 0
+        self._enabled = checked_flag(group, enabled)
+
+    @staticmethod
+    def of(
+        group: Group,
+        placement: Placement,
+        layer: int,
+        offset_by_rank: bool,
+        statistics: Statistics | None,
+        enabled: Tensors | None,
+    ) -> "Router":
+        placement = require_placement("placement", placement)
+        layer = require_integer("layer", layer, 0, placement.layers - 1)
+        tables = [_uploaded(group, placement, device)[layer] for device in group.devices]
+        sizes = placement.experts, placement.slots
+        return Router(group, tables, *sizes, offset_by_rank, statistics, enabled)
+
+    def arguments(self, first: bool, last: bool) -> tuple[Any, ...]:
+        """The last arguments of a kernel that routes."""
+        counted = self._statistics
+        return (
+            *(self.tables, self._enabled),
+            *((counted.count, counted.load, counted.decay) if counted else (None, None, 0.0)),
+            *(self.shape["slots"], self._offsets, self.group.size, bool(first), bool(last)),
+        )
 
     def launch(
         self,
         ids: list[Tensor],
         out: Tensors | None,
-        offset_by_rank: bool,
         first: bool,
         last: bool,
-        enabled: Tensors | None,
+        kernel: Kernel | None = None,
     ) -> list[Tensor]:
-        group, statistics, shape = self._group, self._statistics, self._shape
         outputs = self._outputs(ids, out)
         totals = [each.numel() for each in ids]
-        plan = self._plan(ids[0].dtype, max(totals))
+        plan = self.plan(ids[0].dtype, max(totals), kernel)
         threads = plan.variant.threads
-        plan.launch(
-            *(ids, self._tables, outputs, checked_flag(group, enabled)),
-            *((statistics.count, statistics.load) if statistics else (None, None)),
-            totals,
-            [ceil_div(total, plan.blocks * threads) * threads for total in totals],
-            shape["experts"],
-            shape["slots"],
-            list(group.local_ranks) if offset_by_rank else 0,
-            group.size,
-            statistics.decay if statistics else 0.0,
-            bool(first),
-            bool(last),
-        )
+        spans = [ceil_div(total, plan.blocks * threads) * threads for total in totals]
+        experts = self.shape["experts"]
+        plan.launch(ids, outputs, totals, spans, experts, *self.arguments(first, last))
         return outputs
 
     def _outputs(self, ids: list[Tensor], out: Tensors | None) -> list[Tensor]:
         if out is None:
             return [torch.empty_like(each) for each in ids]
-        outputs = tensors.per_rank(self._group, "out", out)
+        outputs = tensors.per_rank(self.group, "out", out)
         for index, (given, like) in enumerate(zip(outputs, ids, strict=True)):
             if (given.shape, given.dtype) != (like.shape, like.dtype):
                 raise InvalidArgument(f"out[{index}] must have the shape and dtype of its ids.")
         tensors.require_apart({"out": outputs}, {"expert_ids": ids})
         return outputs
 
-    def _plan(self, dtype: torch.dtype, total: int) -> Plan:
-        group, kernel, shape = self._group, self._kernel, self._shape
+    def plan(self, dtype: torch.dtype, total: int, edit: Kernel | None = None) -> Plan:
+        group, kernel, shape = self.group, edit or Kernel.builtin(KERNEL), self.shape
         budget = group.budget()
         tiles = max(ceil_div(total, budget.threads), 1)
         blocks = ceil_div(tiles, ceil_div(tiles, min(budget.multiprocessors, _MAX_BLOCKS)))
 
         def plan() -> Plan:
             require_edit_of(kernel, [KERNEL])
-            nbytes = 20 * shape["experts"] + self._tables[0].nbytes
+            nbytes = 20 * shape["experts"] + self.tables[0].nbytes
             variant = kernel.variant(group, budget.threads, 1, {"T": dtype}, shape, nbytes)
             return kernel.plan(group, variant, blocks, operation="expert_route")
 

@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.balance import Balancer, Placement, Statistics, route
+from workbench.balance import Balancer, Placement, Statistics
 from workbench.balance.reference import Routes
 from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
@@ -70,18 +70,19 @@ def _steps(layer: Layer) -> dict[str, Callable[[list[Tensor]], Any]]:
     balancer = Balancer(world, placement.slots_per_rank, max_moves=0, load_aware=False)
     balanced = balancer.add_layer([torch.zeros(experts)])
 
-    def step(to_slots: Callable[..., Any], holding: Callable[[], Any], x: list[Tensor]) -> Any:
-        ids, weights = layer.route(x)
+    def step(routing: Mapping[str, Any], holding: Callable[[], Any], x: list[Tensor]) -> Any:
+        logits = layer.logits(x)
         with holding():
-            sent = layer.exchange.dispatch(x, to_slots(ids), weights)
+            chosen = layer.gate(logits, **routing)
+            slots = chosen.slots if routing else chosen.ids
+            sent = layer.exchange.dispatch(x, slots, chosen.weights)
             outputs = layer.routed_experts(sent)
         return layer.exchange.combine(outputs, sent)
 
-    counted = partial(route, world, placement=placement, statistics=statistics)
     return {
-        PLAIN: partial(step, lambda ids: ids, nullcontext),
-        COUNTED: partial(step, counted, nullcontext),
-        LIVE: partial(step, balanced.route, balanced.step),
+        PLAIN: partial(step, {}, nullcontext),
+        COUNTED: partial(step, {"placement": placement, "statistics": statistics}, nullcontext),
+        LIVE: partial(step, {"placement": balanced}, balanced.step),
     }
 
 

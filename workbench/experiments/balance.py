@@ -36,7 +36,7 @@ def _placement(ranks: int, experts: int, shares: str) -> Placement:
     return placement if shares == "even" else placement.with_shares(latest)
 
 
-def _placement_at(point: Point) -> Placement:
+def placement_at(point: Point) -> Placement:
     return _placement(point["ranks"], point["experts"], point["shares"])
 
 
@@ -53,7 +53,7 @@ def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
 
 def _routes(inputs: PerRank, point: Point) -> dict[str, Expected]:
     ids = inputs["expert_ids"]
-    routes = reference.Routes(_placement_at(point), device=ids[0].device)
+    routes = reference.Routes(placement_at(point), device=ids[0].device)
     slots = [routes(each, rank, len(ids)) for rank, each in enumerate(ids)]
     return {"out": Expected(slots, torch.int32)}
 
@@ -79,7 +79,7 @@ def _count(trial: Trial) -> list[Setting]:
 
 
 def _torch_route(trial: Trial) -> list[Setting]:
-    world, placement = trial.world, _placement_at(trial.point)
+    world, placement = trial.world, placement_at(trial.point)
     routes = [reference.Routes(placement, device=device) for device in world.devices]
     own = list(zip(routes, trial.inputs["expert_ids"], world.local_ranks, strict=True))
     return [Setting(lambda: [each(ids, rank, world.size) for each, ids, rank in own])]
@@ -111,7 +111,7 @@ EXPERIMENTS = (
             Contender("torch", _torch_route),
         ),
         positional=("expert_ids",),
-        options=lambda point, local_ranks: {"placement": _placement_at(point)},
+        options=lambda point, local_ranks: {"placement": placement_at(point)},
         check_points=({"tokens": 1}, {"tokens": 37, "shares": "load-aware"}, {"tokens": 0}),
     ),
     Experiment(

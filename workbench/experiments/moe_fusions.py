@@ -1,14 +1,18 @@
 """The MoE calls that do two things in one launch, beside the launches that they replace."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench import balance
+from workbench.balance import reference as balance_reference
 from workbench.collectives.reference import all_reduce_rmsnorm
 from workbench.experiments import moe
+from workbench.experiments.balance import SHARES, placement_at
 from workbench.experiments.record import (
     Contender,
     Expected,
@@ -21,7 +25,7 @@ from workbench.experiments.record import (
     tensor_bytes,
 )
 from workbench.layers.norms import norm
-from workbench.moe import Exchange, reference
+from workbench.moe import Exchange, gate, reference
 from workbench.runtime.kernel import Kernel
 
 _GATE, _EXCHANGE = moe.EXPERIMENTS
@@ -85,6 +89,35 @@ def _round_trip(trial: Trial, kernel: Kernel | None = None, fused: bool = True) 
     return [Setting(run, outputs=outputs)]
 
 
+def _routing_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    chosen = _GATE.oracle(inputs, point)
+    ids = chosen["ids"].values
+    routes = balance_reference.Routes(placement_at(point), device=ids[0].device)
+    slots = [routes(own, rank, len(ids)) for rank, own in enumerate(ids)]
+    counts = [balance_reference.count(own, point["experts"]) for own in ids]
+    return {**chosen, "slots": Expected(slots, torch.int32), "count": Expected(counts, torch.int32)}
+
+
+def _gate_and_route(
+    trial: Trial, kernel: Kernel | None = None, fused: bool = True
+) -> list[Setting]:
+    world, outputs = trial.world, trial.fresh_outputs()
+    statistics = balance.Statistics(world, trial.point["experts"])
+    statistics.count = outputs["count"]
+    routing: dict[str, Any] = {"placement": placement_at(trial.point), "statistics": statistics}
+    ids, weights, slots, _ = outputs.values()
+
+    def run() -> Any:
+        if fused:
+            trial.call(gate, out=(ids, weights, slots), kernel=kernel, **routing)
+        else:
+            trial.call(gate, out=(ids, weights))
+            balance.route(world, ids, out=slots, **routing)
+        return tuple(outputs.values())
+
+    return [Setting(run, outputs=outputs)]
+
+
 EXPERIMENTS = (
     Experiment(
         name="moe_exchange_rmsnorm",
@@ -112,5 +145,22 @@ EXPERIMENTS = (
             {"tokens": 7, "hidden": 1040, "experts": 16, "top_k": 2},
             {"tokens": 2, "hidden": 520, "experts": 8, "top_k": 3, "layout": "by_expert"},
         ),
+    ),
+    replace(
+        _GATE,
+        name="moe_gate_route",
+        summary="Each rank chooses its tokens' experts, counts them and routes them to slots.",
+        parameters=(*_GATE.parameters, SHARES),
+        oracle=_routing_oracle,
+        floor_bytes=lambda point: (
+            _GATE.floor_bytes(point) + 4 * point["ranks"] * point["tokens"] * point["top_k"]
+        ),
+        operation=None,
+        contenders=(
+            Contender("workbench", _gate_and_route, None, launches=True),
+            Contender("workbench/unfused", partial(_gate_and_route, fused=False), None, True),
+        ),
+        with_kernel=_gate_and_route,
+        check_points=({"tokens": 3}, {"tokens": 13, "shares": "load-aware"}),
     ),
 )

@@ -2,27 +2,38 @@
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from workbench.balance.live_layer import BalancedLayer
+from workbench.balance.placement import Placement
+from workbench.balance.routing import Router
+from workbench.balance.statistics import Statistics
+from workbench.moe import gate_plan
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
-from workbench.runtime.launch import Plan
 from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors, ceil_div, require_choice, require_integer
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_TOP_K = 32  # a lane for each choice
-_MOST_PER_LANE = 32  # kernels/moe/moe_gate.cu
+_MOST_PER_LANE = 32  # kernels/moe/gate.cuh
+_DTYPES = {"ids": torch.int32, "weights": torch.float32, "slots": torch.int32}
 
 
 class Routing(NamedTuple):
     ids: Tensors
     weights: Tensors
+
+
+class SlotRouting(NamedTuple):
+    ids: Tensors
+    weights: Tensors
+    slots: Tensors
 
 
 def token_rows(group: Group, name: str, value: Tensors) -> list[Tensor]:
@@ -72,13 +83,25 @@ def gate(
     normalize: bool = True,
     scale: float = 1.0,
     valid_tokens: Tensors | None = None,
-    out: tuple[Tensors, Tensors] | None = None,
-) -> Routing:
+    placement: Placement | BalancedLayer | None = None,
+    layer: int = 0,
+    offset_by_rank: bool = True,
+    statistics: Statistics | None = None,
+    first: bool = True,
+    last: bool = True,
+    enabled: Tensors | None = None,
+    out: tuple[Tensors, ...] | None = None,
+    kernel: Kernel | None = None,
+) -> Any:
     """From `[tokens, experts]` logits to int32 ids and float32 weights, best first.
 
     `bias` counts for choosing only. Of `groups` equal runs of experts only the best `top_groups`
     are chosen from, by their two best scores (`top2`) or their best (`max`). Ties go to the lowest
     id. Rows from `valid_tokens` on, an int32 on the device, get the id -1 and the weight 0.
+
+    With `placement` and the options after it, the result is (ids, weights, slots), as if
+    `balance.route` had followed; for a decode batch it is one launch. A live balancer's layer may
+    be the placement, inside its step. `kernel` stands in for the one it is an edit of.
     """
     rows = token_rows(require_group(group), "logits", logits)
     experts, dtype, counts = rows[0].shape[1], rows[0].dtype, [len(own) for own in rows]
@@ -99,12 +122,19 @@ def gate(
         biases = [own.float() for own in tensors.per_rank(group, "bias", bias, shared=True)]
         tensors.require_like("bias", biases, [experts], torch.float32)
     valid = None if valid_tokens is None else valid_counts(group, valid_tokens)
-    if out is not None and not (isinstance(out, tuple) and len(out) == 2):
-        raise InvalidArgument("out must be a tuple (ids, weights), as the call returns it.")
-    ids = rows_like(group, "out.ids", out and out[0], counts, top_k, torch.int32)
-    weights = rows_like(group, "out.weights", out and out[1], counts, top_k, torch.float32)
+    router = _router(group, experts, placement, layer, offset_by_rank, statistics, enabled)
+    if router is None and not (first and last):
+        raise InvalidArgument("first and last go with placement=.")
+    result: Any = Routing if router is None else SlotRouting
+    names = result._fields
+    if out is not None and not (isinstance(out, tuple) and len(out) == len(names)):
+        raise InvalidArgument(f"out must be a tuple ({', '.join(names)}), as the call returns it.")
+    outputs = {
+        name: rows_like(group, f"out.{name}", out and out[index], counts, top_k, _DTYPES[name])
+        for index, name in enumerate(names)
+    }
     if out is not None:
-        tensors.require_apart({"ids": ids, "weights": weights}, {"logits": rows, "bias": biases})
+        tensors.require_apart(outputs, {"logits": rows, "bias": biases})
 
     groups, top_groups = (groups, top_groups) if top_groups < groups else (1, 1)
     team = 32 >> (groups - 1).bit_length()
@@ -128,10 +158,16 @@ def gate(
         "has_bias": biases is not None,
         "aligned": whole_packs and not any(t.data_ptr() % 16 for t in (*rows, *(biases or ()))),
     }
-    key = "gate", dtype, max(counts), *built_for.values()
-    plan = group.planned(key, lambda: _plan(group, dtype, max(counts), built_for))
-    plan.launch(rows, biases, valid, ids, weights, counts, float(scale), *built_for.values())
-    return Routing(tensors.like_input(ids, logits), tensors.like_input(weights, logits))
+    plan, routes = gate_plan.plan_gate(group, kernel, dtype, max(counts), built_for, router)
+    ids, weights, slots = outputs["ids"], outputs["weights"], outputs.get("slots")
+    arguments = rows, biases, valid, ids, weights, counts, float(scale), *built_for.values()
+    if router is not None and routes:
+        plan.launch(*arguments, slots, *router.arguments(first, last))
+    else:
+        plan.launch(*arguments)
+        if router is not None:
+            router.launch(ids, slots, first, last)
+    return result(*(tensors.like_input(each, logits) for each in outputs.values()))
 
 
 def valid_counts(group: Group, valid_tokens: Tensors) -> list[Tensor]:
@@ -141,10 +177,28 @@ def valid_counts(group: Group, valid_tokens: Tensors) -> list[Tensor]:
     return valid
 
 
-def _plan(group: Group, dtype: torch.dtype, tokens: int, built_for: dict[str, int]) -> Plan:
-    kernel, budget = Kernel.builtin("moe_gate"), group.budget()
-    # One thread count for all sizes, since processes with different token counts meet to compile.
-    threads = min(128, budget.threads)
-    blocks = min(ceil_div(32 * tokens, threads), 64 * budget.multiprocessors)
-    variant = kernel.variant(group, threads, defines={"T": dtype}, constants=built_for)
-    return kernel.plan(group, variant, max(blocks, 1))
+def _router(
+    group: Group,
+    experts: int,
+    placement: Placement | BalancedLayer | None,
+    layer: int,
+    offset_by_rank: bool,
+    statistics: Statistics | None,
+    enabled: Tensors | None,
+) -> Router | None:
+    if placement is not None and not isinstance(placement, BalancedLayer):
+        router = Router.of(group, placement, layer, offset_by_rank, statistics, enabled)
+    elif layer != 0 or not offset_by_rank or statistics is not None or enabled is not None:
+        raise InvalidArgument(
+            "layer, offset_by_rank, statistics and enabled go with a Placement as placement=; a "
+            "live layer has its own."
+        )
+    elif placement is None:
+        return None
+    else:
+        router = placement.router()
+    if router.group is not group:
+        raise InvalidArgument("placement is a live layer of another group.")
+    if (placed := router.shape["experts"]) != experts:
+        raise InvalidArgument(f"placement has {placed} experts, and logits has {experts}.")
+    return router

@@ -136,9 +136,9 @@ class Layer:
         norm = Norm(residual=residual, weight=weight, eps=eps, weight_bias=weight_bias)
         # Now, since an error in the combine would leave its dispatch open.
         norm = norm.checked(self.group, self.shape.hidden, self.dtype, list(map(len, rows)))
-        ids, weights = self.route(rows, valid)
+        logits = self.logits(rows)
         with self._step():
-            sent = self.exchange.dispatch(rows, self._slots(ids), weights)
+            sent = self.exchange.dispatch(rows, *self._destinations(logits, valid_tokens=valid))
             outputs = self.routed_experts(sent)
         if weight is None:
             return self._finish(self._combine(outputs, sent), self.shared_experts(rows), given, x)
@@ -153,9 +153,8 @@ class Layer:
         sending, returning = [], []
         with self._step():
             for number, x in enumerate(rows):
-                ids, weights = self.route(x)
-                slots = self._slots(ids, first=number == 0, last=number == 1)
-                sending.append(self.exchange.dispatch(x, slots, weights, async_op=True))
+                to = self._destinations(self.logits(x), first=number == 0, last=number == 1)
+                sending.append(self.exchange.dispatch(x, *to, async_op=True))
             for sent in (each.wait() for each in sending):
                 returning.append(self._combine(self.routed_experts(sent), sent, async_op=True))
         shared = [self.shared_experts(x) for x in rows]
@@ -165,14 +164,20 @@ class Layer:
         )
 
     def route(self, rows: list[Tensor], valid_tokens: Tensors | None = None) -> Routing:
-        """The router, in float32 so that rounding does not change its choices, and the gate."""
-        logits = [
+        routing: Routing = self.gate(self.logits(rows), valid_tokens=valid_tokens)
+        return routing
+
+    def logits(self, rows: list[Tensor]) -> list[Tensor]:
+        """The router, in float32 so that rounding does not change its choices."""
+        return [
             functional.linear(x.float(), own["router"], own.get("router_bias"))
             for x, own in zip(rows, self._whole, strict=True)
         ]
+
+    def gate(self, logits: list[Tensor], **options: Any) -> Any:
+        """The model's gate, with any other `options` of that call."""
         bias = [own["correction_bias"] for own in self._whole if "correction_bias" in own]
-        options = self.shape.gate_options()
-        return gate(self.group, logits, bias=bias or None, valid_tokens=valid_tokens, **options)
+        return gate(self.group, logits, bias=bias or None, **self.shape.gate_options(), **options)
 
     def routed_experts(self, sent: Dispatched) -> list[Tensor]:
         outputs = []
@@ -199,8 +204,13 @@ class Layer:
     def _step(self) -> AbstractContextManager[None]:
         return self.balanced.step() if self.balanced else nullcontext()
 
-    def _slots(self, ids: Tensors, first: bool = True, last: bool = True) -> Tensors:
-        return self.balanced.route(ids, first=first, last=last) if self.balanced else ids
+    def _destinations(
+        self, logits: list[Tensor], valid_tokens: Tensors | None = None, **chunk: bool
+    ) -> tuple[Tensors, Tensors]:
+        """Each token's experts, or with a balancer their slots; and their weights."""
+        options = {"placement": self.balanced, **chunk} if self.balanced else {}
+        chosen = self.gate(logits, valid_tokens=valid_tokens, **options)
+        return chosen.slots if self.balanced else chosen.ids, chosen.weights
 
     def _combine(self, outputs: list[Tensor], sent: Dispatched, **options: Any) -> Any:
         weighted = not self.shape.weights_inputs
