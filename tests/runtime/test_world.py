@@ -104,7 +104,7 @@ def test_bad_worlds_are_refused(arguments):
 
 
 def test_importing_is_light(python):
-    heavy = {"pandas", "matplotlib", "cupy", "IPython", "ipywidgets", "papermill"}
+    heavy = {"pandas", "matplotlib", "cupy", "IPython", "ipywidgets", "papermill", "torch._dynamo"}
     script = "import sys, torch, workbench\n"
     script += f"print({heavy} & set(sys.modules), torch.cuda.is_initialized())"
     assert python("-c", script).stdout == "set() False\n"

@@ -12,11 +12,13 @@ from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.launch import Plan
 from workbench.runtime.tensors import Tensors, ceil_div, require_integer
+from workbench.runtime.traceable import traceable, writes
 
 KERNEL = "count_experts"
 _IDS_A_THREAD = 16  # with fewer, a second block costs more than it saves
 
 
+@writes("count", "local_count", "load")
 class Statistics:
     """On each rank, `count` (int32) of the current step and `load` (float32), both [experts].
 
@@ -35,6 +37,7 @@ class Statistics:
         self.load = self._zeros(self.experts, torch.float32)
         self._partial = self._zeros(self.experts + 1)
 
+    @traceable
     def update(
         self,
         expert_ids: Tensors,
@@ -48,6 +51,7 @@ class Statistics:
         ids = checked_ids(self.group, expert_ids, shared=True)
         self._launch(ids, None, enabled, self.count, self.load, first, last, kernel)
 
+    @traceable
     def count_local(
         self, expert_ids: Tensors, *, first: bool = True, enabled: Tensors | None = None
     ) -> Tensors:
@@ -56,6 +60,7 @@ class Statistics:
         self._launch(ids, None, enabled, self.local_count, None, first, False)
         return tensors.like_input(self.local_count, expert_ids)
 
+    @traceable
     def update_from_counts(self, counts: Tensors, *, enabled: Tensors | None = None) -> None:
         """End a step whose counts, int32 [experts], are summed over the ranks already."""
         summed = tensors.per_rank(require_group(self.group), "counts", counts, shared=True)

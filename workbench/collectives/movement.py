@@ -19,6 +19,7 @@ from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors
+from workbench.runtime.traceable import writes
 
 MAX_TENSORS = 16
 Columns = list[list[Tensor]]  # by place in the tuple, then by local rank
@@ -57,6 +58,7 @@ def all_gather(
 
 
 @repeatable
+@writes("x")
 def broadcast(
     group: Group, x: Tensors, *, root: int = 0, async_op: bool = False, kernel: Kernel | None = None
 ) -> Any:

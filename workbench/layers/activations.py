@@ -13,6 +13,7 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.tensors import Tensors, ceil_div
+from workbench.runtime.traceable import traceable
 
 # Each with its torch form, in the order of kernels/layers/activation.cu.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -26,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _THREADS = 128
 
 
+@traceable
 @options.known_options
 def activation(
     group: Group,

@@ -13,10 +13,12 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.tensors import Tensors, ceil_div
+from workbench.runtime.traceable import traceable
 
 MAX_HEAD_DIM = 2048
 
 
+@traceable
 @options.known_options
 def rope_write(
     group: Group,
@@ -54,6 +56,7 @@ def rope_write(
     return tensors.like_input(arrays["out"], qkv)
 
 
+@traceable
 @options.known_options
 def mla_rope_write(
     group: Group,

@@ -14,10 +14,12 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.tensors import Tensors
+from workbench.runtime.traceable import traceable, writes
 
 KINDS = ("rms", "layer")
 
 
+@traceable
 @options.known_options
 def norm(
     group: Group,
@@ -79,6 +81,8 @@ def norm(
     return normed
 
 
+@traceable
+@writes("x")
 @options.known_options
 def head_norm(
     group: Group,

@@ -14,6 +14,7 @@ from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.files import digest
 from workbench.runtime.registered import register
 from workbench.runtime.tensors import require_integer
+from workbench.runtime.traceable import REHEARSING, tracer
 
 if TYPE_CHECKING:
     from workbench.runtime.world import World
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 MAX_WORKSPACE_BYTES = 128 << 20
 MAX_STAGING_BYTES = 64 << 20
 _MAX_PLANS = 4096
+_ANY_BLOCKS = 1 << 20
 
 Planned = TypeVar("Planned")
 
@@ -111,6 +113,8 @@ class Group:
         self.forget_plans()
 
     def require_usable(self) -> None:
+        if torch.compiler.is_dynamo_compiling():  # a traceable call would not get this far
+            tracer().refuse("This call is not traceable; make it outside the compiled function.")
         if self._header is None:
             raise InvalidArgument(f"This {type(self).__name__.lower()} is closed.")
         self.world.raise_if_failed()
@@ -131,6 +135,8 @@ class Group:
         """The workspace `name`, with at least `nbytes` in its two halves together."""
         window = self._workspaces.get(name)
         if window is None or window.nbytes < nbytes:
+            if REHEARSING.get():
+                return self.header
             # Growing waits for the device, so leave room; but stay within the documented bounds.
             grown = min(window.nbytes * 5 // 4, MAX_WORKSPACE_BYTES) if window else 0
             window = self._allocate(
@@ -154,6 +160,8 @@ class Group:
         Processes then meet: no deadline starts while one still compiles, and all get the same
         answer although their GPUs may differ.
         """
+        if REHEARSING.get():
+            return _ANY_BLOCKS
         processes, sharers = self.world.processes, len(self.world.groups)
         key = variant.key, sharers
         if key not in self._resident:
@@ -172,6 +180,8 @@ class Group:
         key = key, len(self.world.groups)
         found: Planned | None = self._plans.get(key)
         if found is None:
+            if REHEARSING.get():
+                return plan()
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             found = self._plans[key] = plan()

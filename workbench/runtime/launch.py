@@ -14,6 +14,7 @@ from torch import Tensor
 from workbench.runtime.backend import Variant, Window
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group
+from workbench.runtime.traceable import REHEARSING
 
 LAUNCHED: ContextVar[list[Call] | None] = ContextVar("launched", default=None)  # see repeat.py
 
@@ -41,6 +42,8 @@ class Plan:
 
     def launch(self, *arguments: Any, registered: Window | None = None) -> None:
         """An argument is a list over the local ranks, or one number, tuple or None for them all."""
+        if REHEARSING.get():
+            return
         group, world = self.group, self.group.world
         delays = [world.delays.get(rank, 0.0) for rank in world.ranks_here]
         present = [index for index, delay in enumerate(delays) if delay != math.inf]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+from torch.compiler import is_dynamo_compiling
 
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group
 from workbench.runtime.tensors import require_integer
+from workbench.runtime.traceable import tracer
 
 if TYPE_CHECKING:
     from workbench.runtime.world import World
@@ -54,6 +57,9 @@ class Mesh:
         if name.startswith("_") or name not in self._shapes:
             known = ", ".join(self.__dict__.get("_shapes", ()))
             raise AttributeError(f"This mesh has no group {name!r}; it has {known}.")
+        if is_dynamo_compiling():
+            tracer().touch(self, name)
+            return cast(Group, getattr(self, name))
         self._world.require_usable()
         group = Group(self._world, *self._shapes[name])
         setattr(self, name, group)

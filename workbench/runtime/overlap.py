@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.runtime.group import Group
+from workbench.runtime.traceable import REHEARSING
 
 
 class Handle:
@@ -31,6 +32,8 @@ def run(
     *buffers: Iterable[Tensor] | None,
 ) -> Any:
     """Launch, and give `result`; or with `async_op` launch on the group's own stream."""
+    if REHEARSING.get():
+        return result
     if not async_op:
         launch()
         return result

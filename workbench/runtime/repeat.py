@@ -16,12 +16,14 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from workbench.runtime.backend import Window
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import LAUNCHED, Call
 from workbench.runtime.tensors import extent
+from workbench.runtime.traceable import tracer
 
 _MAX_CALLS = 4096  # remembered by a group
 VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, Kernel})
@@ -38,10 +40,13 @@ def repeatable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Re
     """For an operation that only checks, plans and launches, and gives back tensors it was given.
 
     A call that allocates, or that reads a tensor on the host, is recognised and runs in full.
+    The operation is also `traceable`, without the cost of a second wrapper.
     """
 
     @functools.wraps(operation)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Any:
+        if is_dynamo_compiling():
+            return tracer().trace(call, arguments, options)
         group = arguments[0] if arguments else None
         if not isinstance(group, Group):
             return operation(*arguments, **options)

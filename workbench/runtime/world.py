@@ -29,6 +29,7 @@ from workbench.runtime.processes import Job, Processes
 from workbench.runtime.repeat import VALUES
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.timeline import Timeline
+from workbench.runtime.traceable import REHEARSING
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.tuning import Tuning
 
@@ -167,6 +168,8 @@ class World(Group):
             self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
             self.backend.failures = self.failures.address
             self.tuning = Tuning(self)
+            with torch.inference_mode(False):  # see torch_ops/sites.py
+                self.order = torch.zeros(1, device=self.backend.devices[0])
             Group.__init__(self, self, size)
 
     @property
@@ -181,6 +184,8 @@ class World(Group):
 
     def meet(self, topic: str, value: Any = None) -> list[Any]:
         """Every process's `value`. A meeting that fails, fails the world."""
+        if REHEARSING.get() and self.processes.size > 1:
+            raise Unimplemented(f"The processes would have to meet on the host for {topic}.")
         try:
             return self.processes.meet(topic, value)
         except WorkbenchError as error:

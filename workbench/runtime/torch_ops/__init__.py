@@ -1,0 +1,1 @@
+"""Turns a call that `torch.compile` is tracing into one custom op."""
