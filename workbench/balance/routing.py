@@ -16,6 +16,7 @@ from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel, require_edit_of
 from workbench.runtime.launch import Plan
 from workbench.runtime.tensors import Tensors, ceil_div, require_integer
+from workbench.runtime.traceable import traceable
 
 KERNEL = "route_experts"
 SHARE_STEPS = 1 << 15
@@ -28,6 +29,7 @@ _CAPTURED: WeakKeyDictionary[Group, set[Placement]] = (
 )  # graphs read their tables
 
 
+@traceable
 def route(
     group: Group,
     expert_ids: Tensors,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from workbench.collectives.all_reduce import Normed
-from workbench.moe import exchange_plan
+from workbench.moe import exchange_plan, traced
 from workbench.moe.combine_norm import Norm
 from workbench.moe.exchange_plan import BOTH, RECEIVE, SEND
 from workbench.moe.gating import FLOATS, MAX_TOP_K, rows_like, token_rows
@@ -102,6 +102,7 @@ class Exchange:
         """The memory that it holds on each rank."""
         return sum(slot.nbytes for slot in self._slots)
 
+    @traced.dispatch
     def dispatch(
         self, x: Tensors, ids: Tensors, weights: Tensors, *, async_op: bool = False
     ) -> Any:
@@ -169,6 +170,7 @@ class Exchange:
         launch(SEND)
         return Pending(lambda: receive(RECEIVE))
 
+    @traced.combine
     def combine(
         self,
         expert_outputs: Tensors,
