@@ -48,7 +48,8 @@ struct Trade {
   __device__ __forceinline__ void run(wb::Launch& launch, const Field& o, Statistics statistics,
                                       Finish finish) const {
     const bool remote = peer() != launch.rank();
-    const int source_packs = depth * lanes + stats_lanes;
+    // Each source starts a cache line.
+    const int source_packs = depth * lanes + min(wb::ceil_div(stats_lanes, 8) * 8, lanes);
     const int area_packs = gridDim.x * launch.size() * source_packs;
     const int ours = (blockIdx.x * launch.size() + launch.rank()) * source_packs + lane();
     const int theirs = (blockIdx.x * launch.size() + peer()) * source_packs + lane();
@@ -67,8 +68,14 @@ struct Trade {
         if (w < words.count) held[DEPTH].word[w] = words.at[w];
     };
 
-    // Earlier launches are done with the tensors and the epoch.
-    launch.wait_for_predecessor(places.at[0], words.at);
+    if (single) {
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d)
+        if (d < depth) places.at[d] = wb::settled(places.at[d]);
+      words = {wb::settled(words.at), words.count};
+      launch.settle();
+    }
+    launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
     launch.release_successor();
     wb::phase("send");
     load(0);

@@ -3,14 +3,20 @@
 // Buffer on each rank:  [run of 32 packs][source rank][pack]
 // The data is its own flag, and its reader empties the place again. That place is next written two
 // calls later, by a peer that has had our greeting for the call in between.
-#include "collectives/tiles.cuh"
+#include "collectives/epilogue.cuh"
 
 __global__ void __launch_bounds__(512, 1)
-    all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
-                       T* residual_out, int elements, int hidden, float eps, float weight_bias,
-                       int walk, bool aligned, bool fused, bool multicast) {
-  const Message message{elements, hidden, walk, aligned};
-  Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
+    all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, O* out,
+                       T* residual_out, float* scales, int elements, int hidden, float eps,
+                       float weight_bias, int walk, bool aligned, int ending, bool multicast) {
+  const Message message(elements, hidden, walk, aligned);
+  Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
+  x = message.early(x);
+  const auto run_of = [&](unsigned index) { return index / 32 * launch.size() * 32 + index % 32; };
+  unsigned first_slots[PACKS];
+#pragma unroll
+  for (int k = 0; k < PACKS; ++k) first_slots[k] = message.early(run_of(message.tile(0).index[k]));
+  if (walk == SMALL) launch.settle();
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
@@ -19,15 +25,15 @@ __global__ void __launch_bounds__(512, 1)
   wb::Comm comm = launch.enter();
   const auto buffer = comm.buffer<Pack>();
   const int kept = multicast ? -1 : comm.rank();
-  const auto slots = [&](unsigned index) {
-    return buffer + (index / 32 * comm.size() * 32 + index % 32);
+  const auto slots = [&](const Tile& tile, int k) {
+    return buffer + (walk == SMALL ? first_slots[k] : run_of(tile.index[k]));
   };
 
   const auto send = [&](const Tile& tile, const Packs& packs) {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
       if (tile.count[k] > 0)
-        spread(comm, multicast, slots(tile.index[k]) + comm.rank() * 32, packs.at[k]);
+        spread(comm, multicast, slots(tile, k) + unsigned(comm.rank() * 32), packs.at[k]);
   };
 
   // Sends run one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
@@ -43,7 +49,7 @@ __global__ void __launch_bounds__(512, 1)
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
       if (tile.count[k] > 0)
-        current.at[k] = sum_over_ranks(comm, slots(tile.index[k]), kept, current.at[k]);
+        current.at[k] = sum_over_ranks(comm, slots(tile, k), kept, current.at[k]);
 
     wb::phase("finish");
     epilogue.finish(step, current, operands);

@@ -4,14 +4,17 @@
 // Buffer on each rank:  terms [owned run][source rank][pack],  then sums [pack]
 // The data is its own flag, and its reader empties the place again. That place is next written two
 // calls later, by a peer that has had our greeting for the call in between.
-#include "collectives/tiles.cuh"
+#include "collectives/epilogue.cuh"
 
 __global__ void __launch_bounds__(512, 1)
-    all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, T* out,
-                       T* residual_out, int elements, int hidden, float eps, float weight_bias,
-                       int walk, bool aligned, bool fused, bool multicast, int term_packs) {
-  const Message message{elements, hidden, walk, aligned};
-  Epilogue epilogue{message, residual, weight, out, residual_out, eps, weight_bias, fused};
+    all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, O* out,
+                       T* residual_out, float* scales, int elements, int hidden, float eps,
+                       float weight_bias, int walk, bool aligned, int ending, bool multicast,
+                       int term_packs) {
+  const Message message(elements, hidden, walk, aligned);
+  Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
+  x = message.early(x);
+  if (walk == SMALL) launch.settle();
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
@@ -59,14 +62,14 @@ __global__ void __launch_bounds__(512, 1)
     wb::phase("finish");
   };
 
-  if (walk == ONE_TILE) {
+  if (walk <= ONE_TILE) {
     const Tile tile = message.tile(0);
     scatter(tile, next);
     comm.greet();
     const auto operands = epilogue.load(tile);
     reduce(tile, next);
     gather(tile, next);
-    if (message.has(0)) epilogue.finish(0, next, operands);
+    epilogue.finish(0, next, operands);
   } else {
     comm.greet();
     // Each hop runs one tile ahead of the next, so that a poll seldom has to be repeated.

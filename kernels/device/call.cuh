@@ -16,10 +16,6 @@ constexpr int FLAG_COUNT = 32768;
 
 namespace detail {
 
-// The epoch is the top 44 bits of a word. Leaving blocks add up to one TICK in the bits below, so
-// it moves on just when the last has left, and it wraps by itself.
-constexpr u64 TICK = 1ull << 20;
-
 // In words of 8 bytes; what different threads poll is on different cache lines.
 constexpr int EPOCH = 0, BEGUN = 16, PEER_FAILED = 32, WE_FAILED = 33, GREETINGS = 48;
 constexpr int FLAGS = GREETINGS + 2 * 64;
@@ -32,10 +28,10 @@ class Call : public Launch {
 
   // Every thread calls this once, before its first wait.
   WB_VERB void greet() {
-    if (blockIdx.x != 0) return;
-    if (threadIdx.x == 0) begun = exchange(header(BEGUN), self(), clock + TICK);
+    if (thread_in_first_block >= size()) return;
+    if (thread_in_first_block == 0) begun = exchange(header(BEGUN), self(), clock + TICK);
 #pragma unroll 1
-    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
+    for (int peer = thread_in_first_block; peer < size(); peer += blockDim.x)
       if (peer != rank()) store<Order::relaxed>(greeting_from(rank()), in_world(peer), greeting());
   }
 
@@ -71,14 +67,14 @@ class Call : public Launch {
   // Every thread calls this once, last.
   WB_VERB void leave(Site site = {}) const {
     __syncthreads();  // all of the block have read the epoch before it can move on
-    if (threadIdx.x == 0) add(header(EPOCH), self(), blockIdx.x ? 1 : TICK - (gridDim.x - 1));
-    if (blockIdx.x != 0) return;
+    if (share_of_tick) add(header(EPOCH), self(), share_of_tick);
+    if (thread_in_first_block >= size()) return;
 #pragma unroll 1
-    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
-      if (peer != rank() && (peer != threadIdx.x || seen != greeting()))
+    for (int peer = thread_in_first_block; peer < size(); peer += blockDim.x)
+      if (peer != rank() && (peer != thread_in_first_block || seen != greeting()))
         wait_for_greeting(peer, site);
     // Another launch of this group had begun the same epoch, and not yet left it.
-    if (threadIdx.x == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
+    if (thread_in_first_block == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
   }
 
  protected:
@@ -86,8 +82,8 @@ class Call : public Launch {
 
   // Rides along with a poll for data, which saves leave() a trip to memory of its own.
   WB_VERB void look_for_greetings() const {
-    if (blockIdx.x == 0 && threadIdx.x < size())
-      seen = load<Order::relaxed>(greeting_from(threadIdx.x), self());
+    if (thread_in_first_block < size())
+      seen = load<Order::relaxed>(greeting_from(thread_in_first_block), self());
   }
 
   template <class Ready, class Late>
@@ -101,13 +97,13 @@ class Call : public Launch {
     }
   }
 
-  WB_VERB int self() const { return in_world(rank()); }
+  // `here` is the window's address on this rank.
   template <class T>
-  WB_VERB Symmetric<T> part_of(const Window& window, long first, long bytes) const {
-    return {&window, first, window.base[self()] + first, first, first + bytes};
+  WB_VERB static Symmetric<T> part_of(const Window& window, u64 here, long first, long bytes) {
+    return {&window, first, here + first, first, first + bytes};
   }
   WB_VERB Symmetric<u64> header(int word) const {
-    return part_of<u64>(group.header, 0, group.header.bytes) + word;
+    return part_of<u64>(group.header, own_header, 0, group.header.bytes) + word;
   }
 
  private:

@@ -1,7 +1,8 @@
 // Clusters: neighbouring blocks that run together and can write each other's shared memory.
 // Before Hopper a cluster is one block.
 #pragma once
-#include "device/platform.cuh"
+#include "device/settled.cuh"
+#include "device/warp.cuh"
 
 #if !defined(WB_EMULATED) && __CUDA_ARCH__ >= 900
 #define WB_HOPPER
@@ -32,25 +33,6 @@ WB_VERB void cluster_sync() {
 #endif
 }
 
-// Every lane gets the same bits.
-WB_VERB float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
-// The largest of the warp's words, in every lane.
-WB_VERB u32 warp_largest(u32 word) {
-#ifdef WB_EMULATED
-  for (int distance = 16; distance > 0; distance /= 2)
-    word = max(word, __shfl_xor_sync(~0u, word, distance));
-  return word;
-#else
-  return __reduce_max_sync(~0u, word);
-#endif
-}
-
 // Sums one float per thread over the cluster, any number of times; all threads get the same bits.
 // Blocks are whole warps. Make one per kernel, with all threads, best before the dependency wait.
 //
@@ -60,35 +42,75 @@ WB_VERB u32 warp_largest(u32 word) {
 // global stores to drain.
 class ClusterSum {
  public:
-  WB_VERB ClusterSum() {
+  struct WithLargest {
+    float sum, largest;
+  };
+
+  WB_VERB ClusterSum()
+      : lane(threadIdx.x % 32),
+        warp(u32(thread_in_cluster()) / 32),
+        warps(u32(cluster_threads()) / 32) {
+    // The first 32 places of a row are read whether or not there are that many warps.
+    if (threadIdx.x < 32 && lane >= warps) board().sums[0][lane] = board().sums[1][lane] = 0.f;
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
+    here = __cvta_generic_to_shared(&board());
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(here), "r"(lane % WB_CLUSTER));
     if (threadIdx.x < 2) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;" ::"r"(
-              shared_address(&board().arrived[threadIdx.x]))
+              here + 8 * threadIdx.x)
           : "memory");
     }
-    cluster_sync();  // every block's mbarriers exist before a neighbour signals them
+    cluster_sync();  // the zeros, and every block's mbarriers, are there before any is used
 #endif
   }
 
-  WB_VERB float operator()(float value) {
-    const int lane = threadIdx.x % 32, warps = cluster_threads() / 32;
-    float* row = board().sums[round % 2];
-    hand_over(row + thread_in_cluster() / 32, warp_sum(value), lane, warps);
-    ++round;
-    float total = 0.f;
-#pragma unroll 1
-    for (int warp = lane; warp < warps; warp += 32) total += row[warp];
-    return warp_sum(total);
+  // Keeps its addresses in registers, for a kernel that goes on to Launch::settle().
+  WB_VERB void settle() {
+    lane = settled(lane), warp = settled(warp), warps = settled(warps);
+#if defined(WB_HOPPER) && WB_CLUSTER > 1
+    here = settled(here), there = settled(there);
+#endif
+  }
+
+  WB_VERB float operator()(float value) { return reduce<false>(value, 0.f).sum; }
+
+  // Also finds the largest `magnitude`, in the same round. None may be negative.
+  WB_VERB WithLargest with_largest(float value, float magnitude) {
+    return reduce<true>(value, magnitude);
   }
 
  private:
-  struct Board {
+  static constexpr int MOST_WARPS = 256;
+  struct alignas(16) Board {
     u64 arrived[2];
-    float sums[2][256];
+    float sums[2][MOST_WARPS];
+    u32 largest[2][MOST_WARPS];
   };
-  u32 round = 0;
+  u32 lane, warp, warps, round = 0;
+
+  template <bool LARGEST>
+  WB_VERB WithLargest reduce(float value, float magnitude) {
+    u32 largest = LARGEST ? warp_largest(__float_as_uint(magnitude)) : 0;
+    const u32 row = round % 2;
+    hand_over<LARGEST>(row, warp_sum(value), largest);
+    ++round;
+    // Four lanes read eight sums each, which is quicker than three more shuffles.
+    const float4* sums = reinterpret_cast<const float4*>(own_board().sums[row]) + lane % 4 * 2;
+    const float4 a = sums[0], b = sums[1];
+    float total = ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+    if (LARGEST && lane < warps) largest = own_board().largest[row][lane];
+    if (__builtin_expect(warps > 32, false)) {
+#pragma unroll 1
+      for (u32 other = 32 + lane % 4; other < warps; other += 4) {
+        total += own_board().sums[row][other];
+        if (LARGEST) largest = max(largest, own_board().largest[row][other]);
+      }
+    }
+    total += __shfl_xor_sync(~0u, total, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    return {total, LARGEST ? __uint_as_float(warp_largest(largest)) : 0.f};
+  }
 
 #ifdef WB_EMULATED
   WB_VERB static Board& board() {
@@ -103,44 +125,57 @@ class ClusterSum {
 #endif
 
 #if defined(WB_EMULATED)
-  WB_VERB void hand_over(float* slot, float sum, int lane, int) {
-    if (lane < cluster_blocks()) *static_cast<float*>(wb_shared_of_block(slot, lane)) = sum;
+  WB_VERB Board& own_board() const { return board(); }
+
+  template <bool LARGEST>
+  WB_VERB void hand_over(u32 row, float sum, u32 largest) {
+    if (lane < u32(cluster_blocks())) {
+      *static_cast<float*>(wb_shared_of_block(&board().sums[row][warp], lane)) = sum;
+      if (LARGEST)
+        *static_cast<u32*>(wb_shared_of_block(&board().largest[row][warp], lane)) = largest;
+    }
     cluster_sync();  // every warp's sum is in every block before any is read
   }
 #elif defined(WB_HOPPER) && WB_CLUSTER > 1
-  WB_VERB static u32 shared_address(const void* pointer) {
-    return __cvta_generic_to_shared(pointer);
+  u32 here, there;  // the board of this block, and of the block that this lane writes to
+
+  WB_VERB Board& own_board() const { return *static_cast<Board*>(__cvta_shared_to_generic(here)); }
+
+  WB_VERB void send(u32 row, u32 place, u32 word) const {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+            there + u32(sizeof(Board::arrived)) + 4 * place),
+        "r"(word), "r"(there + 8 * row)
+        : "memory");
   }
 
-  WB_VERB void hand_over(float* slot, float sum, int lane, int warps) {
-    const u32 arrived = shared_address(&board().arrived[round % 2]);
+  template <bool LARGEST>
+  WB_VERB void hand_over(u32 row, float sum, u32 largest) {
     if (lane < WB_CLUSTER) {
-      asm volatile(
-          "{ .reg .u32 slot, arrived;\n"
-          "  mapa.shared::cluster.u32 slot, %0, %2;\n"
-          "  mapa.shared::cluster.u32 arrived, %1, %2;\n"
-          "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [arrived]; "
-          "}" ::"r"(shared_address(slot)),
-          "r"(arrived), "r"(lane), "f"(sum)
-          : "memory");
+      send(row, row * MOST_WARPS + warp, __float_as_uint(sum));
+      if (LARGEST) send(row, (2 + row) * MOST_WARPS + warp, largest);
     }
     if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;" ::"r"(arrived),
-          "r"(warps * 4)
-          : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;" ::"r"(
+                       here + 8 * row),
+                   "r"(warps * (LARGEST ? 8 : 4))
+                   : "memory");
     }
     // Needs no deadline: the cluster's warps all get here, since their own waits are bounded.
     asm volatile(
         "{ .reg .pred done;\n"
         "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "  @!done bra again; }" ::"r"(arrived),
+        "  @!done bra again; }" ::"r"(here + 8 * row),
         "r"(round / 2 % 2)
         : "memory");
   }
 #else
-  WB_VERB void hand_over(float* slot, float sum, int lane, int) {
-    if (lane == 0) *slot = sum;
+  WB_VERB Board& own_board() const { return board(); }
+
+  template <bool LARGEST>
+  WB_VERB void hand_over(u32 row, float sum, u32 largest) {
+    if (lane == 0) board().sums[row][warp] = sum;
+    if (LARGEST && lane == 0) board().largest[row][warp] = largest;
     __syncthreads();  // every warp's sum is written before any is read
   }
 #endif

@@ -36,7 +36,7 @@ class Comm : public detail::Call {
   // The launch's registered output, from group.empty(), which peers may write to directly.
   template <class T>
   WB_VERB Symmetric<T> registered() const {
-    return part_of<T>(group.registered, 0, group.registered.bytes);
+    return part_of<T>(group.registered, group.registered.base[self()], 0, group.registered.bytes);
   }
 
   // ---- Verbs that all threads of a block call together ----
@@ -85,6 +85,11 @@ class Comm : public detail::Call {
   template <class Involved = Everyone>
   WB_VERB void meet(int step = 0, Involved involved = {}, Site site = {}) const {
     signal_peers(step, involved);
+    wait_for_peers(step, involved, site);
+  }
+
+  template <class Involved = Everyone>
+  WB_VERB void wait_for_peers(int step = 0, Involved involved = {}, Site site = {}) const {
     for (int peer = threadIdx.x; peer < size(); peer += blockDim.x)
       if (peer != rank() && involved(peer)) wait_for_flag<Order::acquire>(peer, step, 0, site);
     __syncthreads();  // the acquires come before the whole block's accesses
@@ -180,8 +185,8 @@ class Comm : public detail::Call {
   }
 
   template <class T>
-  WB_VERB Symmetric<T> half(int which) const {
-    return part_of<T>(group.workspace, which ? group.workspace.bytes / 2 : 0, group.buffer_bytes);
+  WB_VERB Symmetric<T> half(u32 which) const {
+    return part_of<T>(group.workspace, own_workspace, which * half_bytes, group.buffer_bytes);
   }
 
   WB_VERB Symmetric<u64> flag(int source, int channel) const {

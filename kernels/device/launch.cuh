@@ -3,6 +3,7 @@
 #pragma once
 #include "device/clock.cuh"
 #include "device/memory.cuh"
+#include "device/settled.cuh"
 
 namespace wb {
 
@@ -38,18 +39,48 @@ struct List {
 
 class Comm;
 
+namespace detail {
+// The epoch is the top 44 bits of a word. Leaving blocks add up to one TICK in the bits below, so
+// it moves on just when the last has left, and it wraps by itself.
+constexpr u64 TICK = 1ull << 20;
+}  // namespace detail
+
 // The first parameter of a kernel that opens and closes its call itself, to overlap work with that.
 class Launch {
  public:
   WB_VERB Launch(const GroupParameters& group, const RankParameters& own)
-      : group(group), own(own) {}
+      : group(group),
+        own(own),
+        own_rank(int(own.rank)),
+        own_header(group.header.base[self()]),
+        own_workspace(group.workspace.base[self()]),
+        half_bytes(u32(group.workspace.bytes / 2)),
+        thread_in_first_block(blockIdx.x == 0 ? threadIdx.x : NO_THREAD),
+        share_of_tick(threadIdx.x != 0  ? 0
+                      : blockIdx.x != 0 ? 1
+                                        : detail::TICK - (gridDim.x - 1)) {}
 
-  WB_VERB int rank() const { return int(own.rank); }
+  WB_VERB int rank() const { return own_rank; }
   WB_VERB int size() const {
 #ifdef WB_EMULATED
     return int(group.size);
 #else
     return WB_RANKS;
+#endif
+  }
+
+  // Comes just before the wait. Works out what the verbs need after it, into eight registers, and
+  // keeps all that was settled() on this side of it.
+  WB_VERB void settle() {
+    own_rank = settled(own_rank);
+    own_header = settled(own_header);
+    own_workspace = settled(own_workspace);
+    half_bytes = settled(half_bytes);
+    thread_in_first_block = settled(thread_in_first_block);
+    share_of_tick = settled(share_of_tick);
+#ifndef WB_EMULATED
+    // Never taken. The assembler moves the wait up as far as the last branch.
+    for (u32 never = blockIdx.y; never != 0; never /= 2) __nanosleep(never);
 #endif
   }
 
@@ -60,18 +91,6 @@ class Launch {
     wb_wait_for_predecessor();
 #elif __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-  }
-
-  // The same, once two even addresses are worked out. The assembler would otherwise put that work
-  // off until after the wait, where it costs time.
-  WB_VERB void wait_for_predecessor(const void* first, const void* second) const {
-#if defined(WB_EMULATED)
-    wb_wait_for_predecessor();
-#elif __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred even; setp.ne.u64 even, %0, 1; @even griddepcontrol.wait; }" ::"l"(
-                     u64(first) | u64(second))
-                 : "memory");
 #endif
   }
 
@@ -90,7 +109,14 @@ class Launch {
  protected:
   const GroupParameters& group;
   const RankParameters& own;
+  int own_rank;
+  u64 own_header, own_workspace;
+  u32 half_bytes;
+  static constexpr int NO_THREAD = 1 << 30;
+  int thread_in_first_block;  // which greets, and waits for greetings
+  u32 share_of_tick;          // what this thread adds to the epoch
 
+  WB_VERB int self() const { return in_world(rank()); }
   WB_VERB int in_world(int member) const {
 #ifdef WB_EMULATED
     wb_require_peer(member, size());

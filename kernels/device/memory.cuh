@@ -177,6 +177,13 @@ WB_VERB void fence() {
 #endif
 }
 
+// Starts fetching part of a tensor into L2. It orders nothing, and the thread does not wait.
+WB_VERB void prefetch(const void* from) {
+#ifndef WB_EMULATED
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+#endif
+}
+
 // Says that this thread's next stores carry what it has just loaded. They cannot leave before those
 // loads are done, so a GPU needs nothing here. The emulator sees no such dependency, and fences.
 WB_VERB void stores_depend_on_loads() {

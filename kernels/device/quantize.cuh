@@ -16,6 +16,11 @@ struct Fp8 {
 
 constexpr float FP8_MAX = 448.f, INT8_LIMIT = 127.f;
 
+// The scale that takes `largest` to `limit`. A row of zeros gets a tiny one.
+WB_VERB float scale_for(float largest, float limit) {
+  return fmaxf(largest, 1e-30f) * (1.f / limit);
+}
+
 namespace detail {
 
 WB_VERB u32 round_to_fp8(float value) {

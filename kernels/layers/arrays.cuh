@@ -164,11 +164,6 @@ WB_VERB void each_item(int items, const Function& function) {
     if (i < items) function(i);
 }
 
-// The scale that takes `largest` to the limit of an 8-bit type. A row of zeros gets a tiny one.
-WB_VERB float scale_for(float largest, const Array& out) {
-  return fmaxf(largest, 1e-30f) * (1.f / out.limit());
-}
-
 // What values are multiplied by before they are stored.
 WB_VERB float factor_for(float scale, const Array& out) {
   return out.is_quantized() ? fast_reciprocal(scale) : 1.f;

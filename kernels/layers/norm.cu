@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(512, 2)
         apply(i);
         largest = row.largest_magnitude(i, largest);
       });
-      scale = scale_for(team.largest(largest), output);
+      scale = wb::scale_for(team.largest(largest), output.limit());
       if (team.member() == 0 && index < rows) scales_out[index] = scale;
     } else if (output.is_quantized()) {
       scale = *static_scale;

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(512, 2)
     if (finds_scale) {
       float largest = 0.f;
       row.pass(load, [&](int i) WB_LAMBDA { largest = row.largest_magnitude(i, largest); });
-      scale = scale_for(team.largest(largest), output);
+      scale = wb::scale_for(team.largest(largest), output.limit());
       if (team.member() == 0 && index < rows) scales_out[index] = scale;
     } else {
       scale = *static_scale;

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(256, 2)
         each_element([&](int j) WB_LAMBDA {
           largest = fmaxf(largest, fmaxf(fabsf(sides[0][j]), fabsf(sides[1][j])));
         });
-        scale = scale_for(team.largest(largest), key_cache);
+        scale = wb::scale_for(team.largest(largest), key_cache.limit());
       }
       const auto store = [&](const Array& to, long row, float factor) WB_LAMBDA {
         each_side([&](int s) WB_LAMBDA {

@@ -12,6 +12,8 @@ from workbench.collectives import sum_config, sum_plan
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ALGORITHMS = ["oneshot", "twoshot"]
+WITH_STAGED = [*ALGORITHMS, "staged"]
+FP8 = torch.float8_e4m3fn
 BITS = {BF16: torch.int16, FP16: torch.int16, FP32: torch.int32}
 
 
@@ -64,7 +66,7 @@ def check_both(world, x, algorithm, seed=1):
     assert_normed(normed, z[0], weight)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_STAGED)
 @pytest.mark.parametrize(
     ("ranks", "tokens", "hidden", "dtype"),
     [
@@ -90,7 +92,7 @@ def test_equals_the_reference(backend, algorithm, ranks, tokens, hidden, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_STAGED)
 @pytest.mark.parametrize(("ranks", "tokens"), [(2, 2048), (4, 60), (8, 2048), (64, 130)])
 def test_large_messages(algorithm, ranks, tokens):
     with wb.World(ranks) as world:
@@ -99,9 +101,9 @@ def test_large_messages(algorithm, ranks, tokens):
 
 @given(
     ranks=st.integers(1, 9),
-    tokens=st.integers(0, 11),
+    tokens=st.integers(0, 40),
     hidden=st.integers(1, 700),
-    algorithm=st.sampled_from(ALGORITHMS),
+    algorithm=st.sampled_from(WITH_STAGED),
     seed=st.integers(0, 2**32),
 )
 def test_any_shape_under_any_schedule(ranks, tokens, hidden, algorithm, seed):
@@ -150,7 +152,7 @@ def test_squares_do_not_overflow_float16_and_gains_may_be_float32(backend):
         assert_normed(normed, z[0], weight, eps=0.5, bias=1.0)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_STAGED)
 def test_in_place_and_unaligned(backend, algorithm):
     with wb.World(3, backend=backend) as world:
         x = [each[1:].view(9, 2048) for each in draw(world, 9 * 2048 + 1)]
@@ -165,6 +167,52 @@ def test_in_place_and_unaligned(backend, algorithm):
         for rank in range(3):
             assert torch.equal(residual[rank], expected[rank])
             assert_normed([x[rank]], expected[rank], weight[rank])
+
+
+def assert_quantized(normed, z, weight, scale=None):
+    exact = torch.nn.functional.rms_norm(z.double(), weight.shape, weight.double(), 1e-6)
+    if scale is None:
+        scale = exact.abs().amax(1, keepdim=True).clamp(min=1e-30) / 448
+        torch.testing.assert_close(normed.scales[0].double(), scale, rtol=1e-5, atol=0)
+    # Either neighbour will do only where float32's rounding decides between them.
+    low, high = ((exact / scale * by).clamp(-448, 448).to(FP8).float() for by in (0.99999, 1.00001))
+    for values, scales in zip(normed.values, normed.scales, strict=True):
+        assert ((values.float() == low) | (values.float() == high)).all()
+        assert torch.equal(values.view(torch.uint8), normed.values[0].view(torch.uint8))
+        assert torch.equal(scales, normed.scales[0])
+
+
+@pytest.mark.parametrize("scale", [None, 0.004])  # which saturates the largest values
+@pytest.mark.parametrize(
+    ("algorithm", "tokens", "hidden", "dtype"),
+    [
+        ("oneshot", 2, 7168, BF16),
+        ("oneshot", 0, 64, BF16),
+        ("oneshot", 2, 70_001, BF16),
+        ("twoshot", 9, 264, FP32),
+        ("staged", 21, 1024, BF16),
+    ],
+)
+def test_fp8_output(backend, algorithm, tokens, hidden, dtype, scale):
+    with wb.World(3, backend=backend) as world:
+        x, weight = draw(world, tokens, hidden, dtype=dtype), draw(world, hidden, dtype=dtype)[0]
+        for each in x:
+            each[1:2] = 0
+        options = {"quantize": FP8, "scale": scale, "algorithm": algorithm}
+        normed, z = wb.all_reduce_rmsnorm(world, x, weight, **options)
+        assert_exact(z, exact_sum(x))
+        assert_quantized(normed, z[0], weight, scale)
+
+
+def test_fp8_output_in_pieces_and_its_check_can_fail(backend, monkeypatch):
+    monkeypatch.setattr(sum_plan, "MAX_WORKSPACE_BYTES", 32 << 10)
+    with wb.World(3, backend=backend) as world:
+        x, weight = draw(world, 50, 264), draw(world, 264)[0]
+        normed, z = wb.all_reduce_rmsnorm(world, x, weight, quantize=FP8)
+        assert_quantized(normed, z[0], weight)
+        normed.values[1].view(torch.uint8)[49, 263] ^= 1
+        with pytest.raises(AssertionError):
+            assert_quantized(normed, z[0], weight)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (2, 3, 4), (0, 3)])
@@ -270,6 +318,12 @@ def test_two_shot_sends_fewer_bytes_in_more_hops():
         (lambda w, x, g: wb.all_reduce_rmsnorm(w, [g, g], g), r"\[tokens, hidden\]"),
         (lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, eps=-1), "eps must"),
         (lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, eps=1e300), "eps must"),
+        (lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, scale=1.0), "go with quantize"),
+        (lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, quantize=FP8, scale=0), "scale must"),
+        (
+            lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, quantize=FP8, out=x),
+            "has dtype",
+        ),
         (lambda w, x, g: wb.all_gather(w, x, kernel=[1]), "kernel must"),
         (lambda w, x, g: wb.reduce_scatter(w, x, kernel=[1]), "kernel must"),
         (lambda w, x, g: wb.all_reduce_rmsnorm(w, x, g, weight_bias=math.nan), "weight_bias"),

@@ -1,26 +1,24 @@
 """All-reduce, alone and fused with a residual add and an RMS norm."""
 
-import math
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.collectives import distributed, reduction_plan, sum_plan
+from workbench.collectives import distributed, reduction_plan, reference, sum_plan
 from workbench.collectives.sum_config import PACK_BYTES
 from workbench.collectives.sum_plan import Problem, plan_pieces
 from workbench.runtime import overlap, tensors
 from workbench.runtime.errors import InvalidArgument, NotForThisKernel
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
+from workbench.runtime.quantized import Quantized, scales_for
 from workbench.runtime.registered import find_registration
 from workbench.runtime.repeat import repeatable
-from workbench.runtime.tensors import Tensors
+from workbench.runtime.tensors import FLOATS, Tensors
 
 ALGORITHMS = ("auto", *sum_plan.ALGORITHMS)
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Normed(NamedTuple):
@@ -101,6 +99,9 @@ def all_reduce_rmsnorm(
     algorithm: str = "auto",
     out: Tensors | None = None,
     residual_out: Tensors | None = None,
+    quantize: torch.dtype | None = None,
+    scale: Tensors | None = None,
+    scales_out: Tensors | None = None,
     async_op: bool = False,
     kernel: Kernel | None = None,
 ) -> Any:
@@ -108,6 +109,8 @@ def all_reduce_rmsnorm(
 
     `x` and `residual` are [tokens, hidden]; `weight` is [hidden], in x's dtype or float32.
     `out` and `residual_out` may each be `x` or `residual`. The result is (normed, new_residual).
+    With `quantize=torch.float8_e4m3fn`, normed is a `Quantized` with a scale for each row, or with
+    the static `scale`.
     """
     inputs = tensors.uniform(require_group(group), "x", x)
     shape, dtype = inputs[0].shape, inputs[0].dtype
@@ -121,50 +124,65 @@ def all_reduce_rmsnorm(
     if residual is not None:
         residuals = tensors.per_rank(group, "residual", residual)
         tensors.require_like("residual", residuals, shape, dtype)
-    for name, value, least in (("eps", eps, 0.0), ("weight_bias", weight_bias, -math.inf)):
-        if not isinstance(value, Real) or not abs(value) <= tensors.FLOAT_MAX or value < least:
-            kind = "a finite float32" + (" of at least 0" if least == 0 else "")
-            raise InvalidArgument(f"{name} must be {kind}, not {value!r}.")
-    normed = tensors.output(group, "out", out, shape, dtype)
+    eps = tensors.require_number("eps", eps, 0.0)
+    weight_bias = tensors.require_number("weight_bias", weight_bias)
+    tensors.require_implemented("quantize", quantize, (None, torch.float8_e4m3fn))
+    tensors.require_choice("algorithm", algorithm, ("auto", *sum_plan.KERNELS))
+    normed = tensors.output(group, "out", out, shape, quantize or dtype)
     summed = tensors.output(group, "residual_out", residual_out, shape, dtype)
-    if out is not None or residual_out is not None:
-        tensors.require_apart(
-            {"out": normed, "residual_out": summed},
-            {"x": inputs, "residual": residuals, "weight": weights},
-            in_place=("x", "residual"),
-        )
-    norm = _Norm(residuals, weights, summed, float(eps), float(weight_bias))
-    tensors.require_choice("algorithm", algorithm, ALGORITHMS)
+    read = {"x": inputs, "residual": residuals, "weight": weights}
+    written = {"out": normed, "residual_out": summed}
+    result, scales, scaling = tensors.like_input(normed, x), None, sum_plan.NORM
+    if quantize is not None:
+        scales = scales_for(group, scale, scales_out, (shape[0], 1))
+        result = Quantized(result, tensors.like_input(scales, x))
+        if scale is None:
+            written["scales_out"], scaling = scales, sum_plan.ROW_SCALES
+        else:
+            read["scale"], scaling = scales, sum_plan.STATIC_SCALE
+    elif scale is not None or scales_out is not None:
+        raise InvalidArgument("scale and scales_out go with quantize=.")
+    if any(given is not None for given in (out, residual_out, scales_out)):
+        tensors.require_apart(written, read, in_place=("x", "residual"))
+    norm = _Norm(residuals, weights, summed, scales, eps, weight_bias, scaling)
     if group.world.maps_memory:
         launch = partial(
             _launch_sum, group, "all_reduce_rmsnorm", algorithm, kernel, inputs, normed, norm
         )
     else:
-        added = residuals[0] if residuals else None
-        launch = partial(
-            distributed.all_reduce_rmsnorm,
-            group,
-            inputs[0],
-            weights[0],
-            added,
-            eps,
-            weight_bias,
-            normed[0],
-            summed[0],
-        )
-    result = Normed(tensors.like_input(normed, x), tensors.like_input(summed, x))
-    return overlap.run(group, async_op, launch, result, inputs, weights, residuals, normed, summed)
+        launch = partial(_normalise_unmapped, group, inputs[0], normed[0], norm)
+    both = Normed(result, tensors.like_input(summed, x))
+    return overlap.run(group, async_op, launch, both, *read.values(), *written.values())
 
 
 class _Norm(NamedTuple):
     residual: list[Tensor] | None = None
     weight: list[Tensor] | None = None
     residual_out: list[Tensor] | None = None
+    scales: list[Tensor] | None = None
     eps: float = 0.0
     weight_bias: float = 0.0
+    scaling: int = sum_plan.NORM
 
 
 _NO_NORM = _Norm()
+
+
+def _normalise_unmapped(group: Group, x: Tensor, out: Tensor, norm: _Norm) -> None:
+    """Where ranks cannot map each other's memory, each process has one."""
+    assert norm.weight and norm.residual_out
+    total, residual = torch.empty_like(x), norm.residual[0] if norm.residual else None
+    distributed.all_reduce(group, "sum", x, total)
+    with torch.no_grad():
+        normed, z = reference.all_reduce_rmsnorm(
+            [total], norm.weight[0], residual, norm.eps, norm.weight_bias
+        )
+        if norm.scales:
+            if norm.scaling == sum_plan.ROW_SCALES:
+                norm.scales[0].copy_(reference.row_scales(normed))
+            normed = (normed / norm.scales[0]).clamp(-reference.FP8_MAX, reference.FP8_MAX)
+        out.copy_(normed)
+        norm.residual_out[0].copy_(z)
 
 
 def _launch_sum(
@@ -177,7 +195,9 @@ def _launch_sum(
     norm: _Norm = _NO_NORM,
 ) -> None:
     if kernel is not None:
-        algorithm = require_edit_of(kernel, ALGORITHMS[1:] if algorithm == "auto" else [algorithm])
+        offered = sum_plan.KERNELS if norm.weight else sum_plan.ALGORITHMS
+        fitting = {sum_plan.KERNELS[each]: each for each in offered if algorithm in ("auto", each)}
+        algorithm = fitting[require_edit_of(kernel, list(fitting))]
     first = x[0]
     hidden = first.shape[1] if norm.weight else None
     address_bits = (hidden or first.numel()) * first.element_size()
@@ -193,6 +213,7 @@ def _launch_sum(
         (norm.weight or x)[0].dtype,
         address_bits % PACK_BYTES == 0,
         kernel,
+        norm.scaling,
     )
     for piece in group.planned(problem, lambda: plan_pieces(group, problem)):
         piece.plan.launch(
@@ -201,6 +222,7 @@ def _launch_sum(
             norm.weight,
             piece.of(out),
             piece.of(norm.residual_out),
+            piece.rows_of(norm.scales),
             piece.elements,
             piece.hidden,
             norm.eps,

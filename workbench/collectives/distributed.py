@@ -92,21 +92,3 @@ def all_reduce(group: Group, op: str, x: Tensor, out: Tensor) -> None:
         share = _own_share(group, op, padded).clone()
         dist.all_gather(list(_bytes(padded).chunk(group.size)), _bytes(share), group.process_group)
         out.detach().view(-1).copy_(padded[: x.numel()])
-
-
-def all_reduce_rmsnorm(
-    group: Group,
-    x: Tensor,
-    weight: Tensor,
-    residual: Tensor | None,
-    eps: float,
-    weight_bias: float,
-    out: Tensor,
-    residual_out: Tensor,
-) -> None:
-    total = torch.empty_like(x)
-    all_reduce(group, "sum", x, total)
-    with torch.no_grad():
-        normed, z = reference.all_reduce_rmsnorm([total], weight, residual, eps, weight_bias)
-        out.copy_(normed)
-        residual_out.copy_(z)

@@ -72,7 +72,8 @@ def _tile(group: Group, packs: int, channels: int, stats_lanes: Callable[[int], 
     most = channels or max_channels(group)
 
     def fits(tiling: Tiling) -> bool:
-        a_source = tiling.lanes * tiling.depth + tiling.stats_lanes
+        a_source = tiling.lanes * tiling.depth
+        a_source += min(ceil_div(tiling.stats_lanes, 8) * 8, tiling.lanes)
         nbytes = 2 * 2 * tiling.channels * group.size * a_source * 16
         room = _workspace(group, "sentinel" if tiling.single else "staging")
         return tiling.stats_lanes <= tiling.lanes and nbytes <= room

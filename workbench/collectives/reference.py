@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _COMBINE = {"prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -34,6 +35,11 @@ def all_reduce_rmsnorm(
     exact = z.double()
     scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)
     return exact * scale * (weight.double() + weight_bias), z
+
+
+def row_scales(x: Tensor) -> Tensor:
+    """What takes each row's largest magnitude to that of FP8. A row of zeros gets a tiny one."""
+    return x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / FP8_MAX
 
 
 def helix_all_to_all(field: Sequence[Tensor], rank_dim: int) -> list[Tensor]:

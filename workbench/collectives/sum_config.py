@@ -12,6 +12,7 @@ from workbench.runtime.backend import Budget
 from workbench.runtime.tensors import ceil_div
 
 PACK_BYTES = 16
+STAGED_BYTES = 80 << 10  # for a multiprocessor; beyond it, buffers that hold all fall out of L2
 RUN = 32  # packs that a warp moves at once
 
 
@@ -39,9 +40,23 @@ def workspace_bytes(algorithm: str, ranks: int, packs: int) -> int:
     return 2 * PACK_BYTES * (term_packs(ranks, packs) + packs)
 
 
-def choose_algorithm(ranks: int, packs: int) -> str:
+def staging_bytes(config: Config, ranks: int, blocks: int) -> int:
+    """Two halves of two steps' terms and sums (kernels/collectives/norm_staged.cu)."""
+    runs = ceil_div(config.packs * config.threads // RUN, ranks) * ranks
+    return 2 * blocks * 4 * runs * RUN * PACK_BYTES
+
+
+def choose_algorithm(ranks: int, packs: int, fused: bool, budget: Budget) -> str:
     """One-shot, until its extra bytes, summed over ranks, cost more than two-shot's extra hop."""
+    if fused and ranks > 1 and packs * PACK_BYTES >= STAGED_BYTES * budget.multiprocessors:
+        return "staged"
     return "oneshot" if packs * PACK_BYTES * (ranks - 1) * (ranks - 2) <= 2 << 20 else "twoshot"
+
+
+def is_small(config: Config, blocks: int, budget: Budget) -> bool:
+    """Whether the next launch fits beside this one even if both use all their registers."""
+    room = budget.multiprocessors * (budget.threads // config.threads)
+    return 2 * blocks <= room and config.algorithm != "staged"
 
 
 def _whole_warps(threads: int, budget: Budget) -> int:
@@ -50,6 +65,12 @@ def _whole_warps(threads: int, budget: Budget) -> int:
 
 def for_rows(algorithm: str, ranks: int, rows: int, row_packs: int, budget: Budget) -> Config:
     blocks, most = budget.multiprocessors, budget.threads
+    if algorithm == "staged":  # two blocks on a multiprocessor: one works while the other meets
+        cluster = min(ceil_div(row_packs, 2 * most), budget.cluster, blocks)
+        each = ceil_div(row_packs, cluster)
+        packs = 2 if each > most // 2 else 1
+        threads = _whole_warps(ceil_div(each, packs), budget)
+        return Config(algorithm, packs, threads, cluster, 2 * blocks // cluster)
     # Many rows, few peers: two narrow blocks on a multiprocessor cover for each other's waits.
     few_peers = ranks <= 2 or (ranks <= 4 and rows <= 2 * blocks)
     if rows > blocks and few_peers and 8 * RUN <= most < row_packs <= 2 * most:

@@ -1,4 +1,4 @@
-"""Plans the launches of a one-shot or two-shot all-reduce."""
+"""Plans the launches of an all-reduce of float sums, alone or with the norm."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -16,7 +16,10 @@ from workbench.runtime.tensors import ceil_div, dtype_name
 from workbench.runtime.tuning import Configuration
 
 ALGORITHMS = ("oneshot", "twoshot")
-ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS = range(3)  # kernels/collectives/tiles.cuh
+SMALL, ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS = range(4)  # kernels/collectives/tiles.cuh
+SUMS, NORM, STATIC_SCALE, ROW_SCALES = range(4)  # kernels/collectives/epilogue.cuh
+KERNELS = {"oneshot": "oneshot", "twoshot": "twoshot", "staged": "norm_staged"}  # with the norm
+_MOST_STAGED_ELEMENTS, _MOST_STAGED_ROWS = 1 << 27, 1 << 18  # of a launch: steps have 20 bits
 
 
 class Problem(NamedTuple):
@@ -28,6 +31,7 @@ class Problem(NamedTuple):
     weight_dtype: torch.dtype
     aligned: bool
     kernel: Kernel | None
+    scaling: int = NORM  # what becomes of the norm, if there is one
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ class Piece:
         if tensors is None or self.elements == tensors[0].numel():
             return tensors
         return [each.view(-1)[self.start : self.start + self.elements] for each in tensors]
+
+    def rows_of(self, scales: list[Tensor] | None) -> list[Tensor] | None:
+        rows = self.elements // self.hidden
+        if scales is None or scales[0].numel() in (1, rows):
+            return scales
+        return [each[self.start // self.hidden :][:rows] for each in scales]
 
 
 def tuned(group: Group, problem: Problem) -> Configuration:
@@ -65,15 +75,12 @@ def plan_pieces(group: Group, problem: Problem) -> list[Piece]:
     algorithm = chosen.get("algorithm", problem.algorithm)
     layout = Config(**chosen) if "threads" in chosen else None
     if algorithm == "auto":
-        algorithm = sum_config.choose_algorithm(group.size, units * unit_packs)
+        fused = problem.hidden is not None
+        algorithm = sum_config.choose_algorithm(
+            group.size, units * unit_packs, fused, group.budget()
+        )
 
-    # Rows are padded to whole packs, which for tiny odd ones is most of the workspace.
-    copies = 3 * group.size if algorithm == "oneshot" else 6
-    message_bytes = problem.elements * problem.dtype.itemsize
-    allowed = min(MAX_WORKSPACE_BYTES, (1 << 19) + copies * message_bytes * 4 // 5)
-    slack = sum_config.workspace_bytes(algorithm, group.size, 1)
-    pack_cost = 2 * PACK_BYTES * (group.size if algorithm == "oneshot" else 2)
-    most = (allowed - slack) // (pack_cost * unit_packs)
+    most = _most_units(group, problem, algorithm, unit_packs)
     if most == 0 and units:
         raise ResourceExhausted(
             f"{problem.operation}: one row of {unit} elements does not fit the workspace of "
@@ -84,6 +91,18 @@ def plan_pieces(group: Group, problem: Problem) -> list[Piece]:
         _plan_piece(group, problem, algorithm, start, min(step, problem.elements - start), layout)
         for start in range(0, max(problem.elements, 1), step)
     ]
+
+
+def _most_units(group: Group, problem: Problem, algorithm: str, unit_packs: int) -> int:
+    if algorithm == "staged":
+        return min(_MOST_STAGED_ELEMENTS // (problem.hidden or 1), _MOST_STAGED_ROWS)
+    # Rows are padded to whole packs, which for tiny odd ones is most of the workspace.
+    copies = 3 * group.size if algorithm == "oneshot" else 6
+    message_bytes = problem.elements * problem.dtype.itemsize
+    allowed = min(MAX_WORKSPACE_BYTES, (1 << 19) + copies * message_bytes * 4 // 5)
+    slack = sum_config.workspace_bytes(algorithm, group.size, 1)
+    pack_cost = 2 * PACK_BYTES * (group.size if algorithm == "oneshot" else 2)
+    return (allowed - slack) // (pack_cost * unit_packs)
 
 
 def configurations(group: Group, problem: Problem) -> list[Configuration]:
@@ -105,7 +124,8 @@ def configurations(group: Group, problem: Problem) -> list[Configuration]:
         replace(each, clusters=min(grid.clusters, grid.resident_blocks() // each.cluster))
         for each, grid in grids.items()
     )
-    named: list[Configuration] = [{"algorithm": algorithm} for algorithm in ALGORITHMS]
+    algorithms = ALGORITHMS if problem.hidden is None else KERNELS
+    named: list[Configuration] = [{"algorithm": algorithm} for algorithm in algorithms]
     return named + [asdict(each) for each in distinct if each.clusters]
 
 
@@ -120,20 +140,24 @@ class _Grid:
         self.packs = rows * row_packs if problem.hidden else ceil_div(elements, per_pack)
         self.clusters = max(min(rows, config.clusters), 1)
         self.blocks = self.clusters * config.cluster
-        walk = ONE_TILE if rows <= self.clusters else ONE_TILE_A_ROW
+        one_tile = SMALL if sum_config.is_small(config, self.blocks, group.budget()) else ONE_TILE
+        walk = one_tile if rows <= self.clusters else ONE_TILE_A_ROW
         self.walk = WIDE_ROWS if row_packs > config.tile_packs else walk
         self.fused = problem.hidden is not None
         # The multicast address reaches the whole world.
         self.multicast = bool(group.header.multicast) and group.size == group.world.size
-        self.kernel = problem.kernel or Kernel.builtin(config.algorithm)
-        constants = {"walk": self.walk, "fused": self.fused, "multicast": self.multicast}
+        self.kernel = problem.kernel or Kernel.builtin(KERNELS[config.algorithm])
+        self.ending = problem.scaling if self.fused else SUMS
+        constants = {"walk": self.walk, "ending": self.ending, "multicast": self.multicast}
+        types = {"T": problem.dtype, "W": problem.weight_dtype}
+        types["O"] = torch.float8_e4m3fn if self.ending > NORM else problem.dtype
         # Other processes may have other alignments. All compile both, and agree on the grid.
         self.variants = {
             aligned: self.kernel.variant(
                 group,
                 config.threads,
                 config.cluster,
-                {"T": problem.dtype, "W": problem.weight_dtype, "PACKS": config.packs},
+                {**types, "PACKS": config.packs},
                 constants | {"aligned": aligned},
             )
             for aligned in ((True, False) if group.world.processes.size > 1 else [problem.aligned])
@@ -170,15 +194,24 @@ def _plan_piece(
 ) -> Piece:
     grid = _choose_grid(group, problem, algorithm, elements, layout)
     size = f"{problem.elements} elements" + (f" in rows of {grid.hidden}" if grid.fused else "")
+    trailing: tuple[int, ...] = grid.walk, problem.aligned, grid.ending
+    details = f"{size}, {dtype_name(problem.dtype)}, {algorithm}"
+    if algorithm == "staged":
+        name, nbytes = "staging", sum_config.staging_bytes(grid.config, group.size, grid.blocks)
+    else:
+        name = "sentinel"
+        nbytes = sum_config.workspace_bytes(algorithm, group.size, max(grid.packs, 1))
+        details += ", multicast" * grid.multicast
+        trailing += (grid.multicast,)
+    if algorithm == "twoshot":
+        trailing += (sum_config.term_packs(group.size, grid.packs),)
     plan = grid.kernel.plan(
         group,
         grid.variants[problem.aligned],
         grid.blocks,
-        workspace_bytes=sum_config.workspace_bytes(algorithm, group.size, max(grid.packs, 1)),
-        workspace_name="sentinel",
+        workspace_bytes=nbytes,
+        workspace_name=name,
         operation=problem.operation,
-        details=f"{size}, {dtype_name(problem.dtype)}, {algorithm}{', multicast' * grid.multicast}",
+        details=details,
     )
-    areas = (sum_config.term_packs(group.size, grid.packs),) if algorithm == "twoshot" else ()
-    trailing = grid.walk, problem.aligned, grid.fused, grid.multicast, *areas
     return Piece(plan, grid.config, start, elements, grid.hidden, trailing)

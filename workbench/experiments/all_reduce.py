@@ -158,10 +158,15 @@ EXPERIMENTS = (
         bus_factor=_bus_factor,
         floor_bytes=lambda point: _floor_bytes(point, 4),
         operation=all_reduce_rmsnorm,
-        contenders=(*_OURS, *flashinfer.ALL_REDUCE, plain_torch(_torch_fused)),
+        contenders=(
+            *_OURS,
+            ours("workbench/staged", algorithm="staged"),
+            *flashinfer.ALL_REDUCE,
+            plain_torch(_torch_fused),
+        ),
         positional=("x", "weight"),
-        kernels=("oneshot", "twoshot"),
-        check_points=_CHECK_POINTS,
+        kernels=tuple(sum_plan.KERNELS.values()),
+        check_points=(*_CHECK_POINTS, {"tokens": 37, "hidden": 512}),  # the last in several steps
         configurations=_configurations,
     ),
 )

@@ -13,9 +13,10 @@ from workbench.layers.overlapped import all_gather_linear, linear_reduce_scatter
 from workbench.layers.paged import Batch, KvCache
 from workbench.layers.paged_attention import attention, mla_attention
 from workbench.layers.products import gemm, grouped_gemm
-from workbench.layers.quantized import Quantized, quantize
+from workbench.layers.quantized import quantize
 from workbench.layers.rotary import Rope
 from workbench.layers.sampling import beam_step, sample
+from workbench.runtime.quantized import Quantized
 
 __all__ = [
     "Adapter",

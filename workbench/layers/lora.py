@@ -10,8 +10,8 @@ from torch import Tensor
 from workbench.layers import options
 from workbench.layers.activations import ACTIVATIONS
 from workbench.layers.products import Operand, as_floats, checked_operand, gemm, stored
-from workbench.layers.quantized import Quantized
 from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.quantized import Quantized
 
 
 class Adapter(NamedTuple):

@@ -9,10 +9,10 @@ from torch import Tensor
 from workbench.collectives.all_reduce import Normed
 from workbench.layers import options
 from workbench.layers.launch import launch, row_grid
-from workbench.layers.quantized import Quantized, scales_for
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
+from workbench.runtime.quantized import Quantized, scales_for
 from workbench.runtime.tensors import Tensors
 from workbench.runtime.traceable import traceable, writes
 

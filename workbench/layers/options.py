@@ -1,22 +1,21 @@
 """Checks options. One that we do not have is `Unimplemented`; a malformed one is invalid."""
 
 import inspect
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import wraps
-from numbers import Real
 from typing import Any, ParamSpec, TypeVar
 
-import torch
 from torch import Tensor
 
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.group import Group
+from workbench.runtime.tensors import EIGHT_BITS as EIGHT_BITS
+from workbench.runtime.tensors import FLOATS as FLOATS
 from workbench.runtime.tensors import Tensors
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-EIGHT_BITS = (torch.int8, torch.float8_e4m3fn)
+from workbench.runtime.tensors import require_implemented as require_implemented
+from workbench.runtime.tensors import require_number as require_number
+from workbench.runtime.tensors import require_shape as require_shape
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,30 +37,6 @@ def known_options(function: Callable[Arguments, Result]) -> Callable[Arguments, 
         return function(*arguments, **named)
 
     return checked
-
-
-def require_implemented(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
-        listed = ", ".join(map(repr, choices))
-        raise Unimplemented(f"{name} is {value!r}, which is not implemented; there are {listed}.")
-
-
-def require_number(name: str, value: Any, least: float = -math.inf) -> float:
-    is_number = isinstance(value, Real)
-    if not is_number or not max(least, -tensors.FLOAT_MAX) <= value <= tensors.FLOAT_MAX:
-        bound = "" if least == -math.inf else f" of at least {least:g}"
-        raise InvalidArgument(f"{name} must be a finite float32{bound}, not {value!r}.")
-    return float(value)
-
-
-def require_shape(name: str, value: object, *shape: int | str) -> Tensor:
-    """A tensor of this shape. A word stands for any size."""
-    tensor = tensors.as_tensor(name, value)
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.dim() != len(shape) or any(isinstance(n, int) and n != size for size, n in sizes):
-        wanted = ", ".join(map(str, shape))
-        raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; expected [{wanted}].")
-    return tensor
 
 
 def float_rows(group: Group, name: str, value: Tensors) -> list[Tensor]:

@@ -14,10 +14,10 @@ from workbench.collectives.reduce_scatter import reduce_scatter
 from workbench.layers import options
 from workbench.layers.lora import Linear, linear, require_fits, rows_of
 from workbench.layers.products import Operand, checked_operand, stored
-from workbench.layers.quantized import Quantized
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
+from workbench.runtime.quantized import Quantized
 from workbench.runtime.tensors import Tensors
 
 # A smaller GEMM leaves a large GPU idle, which costs more than the overlap saves.

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from workbench.layers import options
 from workbench.layers.activations import ACTIVATIONS
-from workbench.layers.quantized import Quantized
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.quantized import Quantized
 
 Operand = Tensor | Quantized
 _DTYPES = (*options.FLOATS, torch.float64)

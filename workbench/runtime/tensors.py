@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.errors import InvalidArgument, Unimplemented
 
 if TYPE_CHECKING:
     from workbench.runtime.group import Group
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 # A list over the local ranks, or a bare tensor where there is one; any DLPack array will do.
 Tensors = Any
 FLOAT_MAX = torch.finfo(torch.float32).max
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+EIGHT_BITS = (torch.int8, torch.float8_e4m3fn)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -151,3 +155,27 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise InvalidArgument(f"{name} must be one of {listed}, not {value!r}.")
+
+
+def require_implemented(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        listed = ", ".join(map(repr, choices))
+        raise Unimplemented(f"{name} is {value!r}, which is not implemented; there are {listed}.")
+
+
+def require_number(name: str, value: Any, least: float = -math.inf) -> float:
+    is_number = isinstance(value, Real)
+    if not is_number or not max(least, -FLOAT_MAX) <= value <= FLOAT_MAX:
+        bound = "" if least == -math.inf else f" of at least {least:g}"
+        raise InvalidArgument(f"{name} must be a finite float32{bound}, not {value!r}.")
+    return float(value)
+
+
+def require_shape(name: str, value: object, *shape: int | str) -> Tensor:
+    """A tensor of this shape. A word stands for any size."""
+    tensor = as_tensor(name, value)
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.dim() != len(shape) or any(isinstance(n, int) and n != size for size, n in sizes):
+        wanted = ", ".join(map(str, shape))
+        raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; expected [{wanted}].")
+    return tensor

@@ -1,0 +1,159 @@
+// What an all-reduce does with each sum: it stores it; or adds the residual and applies the RMS
+// norm, perhaps into FP8.
+//
+// Compiled with W (the weight's element) and O (the output's).
+#pragma once
+#include "collectives/tiles.cuh"
+#include "device/approximate.cuh"
+#include "device/quantize.cuh"
+
+// workbench/collectives/sum_plan.py has the same numbers.
+enum Ending { SUMS, NORM, STATIC_SCALE, ROW_SCALES };
+
+class Epilogue {
+  static constexpr int WEIGHT_PACKS = sizeof(W) / sizeof(T);
+
+ public:
+  struct Operands {
+    Packs residual;
+    Pack weight[PACKS][WEIGHT_PACKS];
+    float scale;
+  };
+
+  // `scales` is read with STATIC_SCALE, and written with ROW_SCALES.
+  __device__ __forceinline__ Epilogue(const Message& message, int ending, const T* residual,
+                                      const W* weight, O* out, T* residual_out, float* scales,
+                                      float eps, float weight_bias)
+      : message(message),
+        ending(ending),
+        has_residual(message.early(int(residual != nullptr))),
+        residual(ending == SUMS ? nullptr : message.early(residual)),
+        weight(ending == SUMS ? nullptr : message.early(weight)),
+        out(message.early(out)),
+        residual_out(ending == SUMS ? nullptr : message.early(residual_out)),
+        scales(scales),
+        eps(eps),
+        weight_bias(weight_bias),
+        per_element(message.early(__fdividef(1.f, message.hidden))) {
+    if (message.walk == SMALL && ending != SUMS) cluster_sum.settle();
+  }
+
+  // Apart from finish, so that these loads are in flight while the thread polls.
+  __device__ __forceinline__ Operands load(const Tile& tile) const {
+    Operands operands = {};
+    if (ending == SUMS) return operands;
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      operands.residual.at[k] = wb::load_pack(residual + tile.element[k],
+                                              has_residual ? tile.count[k] : 0, message.aligned);
+#pragma unroll
+      for (int w = 0; w < WEIGHT_PACKS; ++w) {
+        const int skip = w * wb::PER_PACK<W>;
+        operands.weight[k][w] =
+            wb::load_pack(weight + tile.column[k] + skip, tile.count[k] - skip, message.aligned);
+      }
+    }
+    if (ending == STATIC_SCALE) operands.scale = *scales;
+    return operands;
+  }
+
+  // The whole cluster calls this together. Packs that the tile lacks are zero in `sums`.
+  __device__ __forceinline__ void finish(int step, Packs& sums, const Operands& operands) {
+    const Tile tile = message.tile(step);
+    if (ending == SUMS) return message.store(reinterpret_cast<T*>(out), tile, sums);
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      sums.at[k] = add(sums.at[k], operands.residual.at[k]);  // no sum is -0, so zeros do nothing
+      const Floats<T> z = wb::to_floats<T>(sums.at[k]), gained = with_gains(z, operands, k);
+      float even = 0.f, odd = 0.f;
+#pragma unroll
+      for (int e = 0; e < PER_PACK; e += 2) {
+        even += z.at[e] * z.at[e], odd += z.at[e + 1] * z.at[e + 1];
+        largest = fmaxf(largest, fmaxf(fabsf(gained.at[e]), fabsf(gained.at[e + 1])));
+      }
+      squares += even + odd;
+    }
+    message.store(residual_out, tile, sums);
+    if (tile.part < message.parts() - 1) return;
+
+    const float factor = row_factor(step, tile, operands);
+    squares = largest = 0.f;
+    normalise(tile, sums, operands, factor);
+    // The row's earlier tiles come back from where this very thread stored them.
+    for (int back = 1; back < message.parts(); ++back) {
+      const Tile earlier = message.tile(step - back);
+      normalise(earlier, message.load(residual_out, earlier), load(earlier), factor);
+    }
+  }
+
+ private:
+  const Message& message;
+  const int ending, has_residual;
+  const T* const residual;
+  const W* const weight;
+  O* const out;
+  T* const residual_out;
+  float* const scales;
+  const float eps, weight_bias, per_element;
+  wb::ClusterSum cluster_sum;
+  float squares = 0.f, largest = 0.f;  // of the row so far
+
+  __device__ __forceinline__ static Pack add(const Pack& a, const Pack& b) {
+    Floats<T> sum = wb::to_floats<T>(a);
+    const Floats<T> term = wb::to_floats<T>(b);
+#pragma unroll
+    for (int e = 0; e < PER_PACK; ++e) sum.at[e] += term.at[e];
+    return wb::to_pack(sum);
+  }
+
+  __device__ __forceinline__ Floats<T> with_gains(Floats<T> z, const Operands& operands,
+                                                  int k) const {
+#pragma unroll
+    for (int e = 0; e < PER_PACK; ++e) {
+      const Floats<W> gains = wb::to_floats<W>(operands.weight[k][e / wb::PER_PACK<W>]);
+      z.at[e] *= gains.at[e % wb::PER_PACK<W>] + weight_bias;
+    }
+    return z;
+  }
+
+  // One over the root mean square, and over the scale.
+  __device__ __forceinline__ float row_factor(int step, const Tile& tile,
+                                              const Operands& operands) {
+    if (ending != ROW_SCALES) {
+      const float inverse = rsqrtf(cluster_sum(squares) * per_element + eps);
+      return ending == NORM ? inverse : inverse * wb::fast_reciprocal(operands.scale);
+    }
+    const auto row = cluster_sum.with_largest(squares, largest);
+    const float inverse = rsqrtf(row.sum * per_element + eps);
+    const float scale = wb::scale_for(row.largest * inverse, wb::FP8_MAX);
+    if (wb::thread_in_cluster() == 0 && tile.count[0] > 0) scales[message.row(step)] = scale;
+    return inverse * wb::fast_reciprocal(scale);
+  }
+
+  __device__ __forceinline__ void normalise(const Tile& tile, const Packs& sums,
+                                            const Operands& operands, float factor) const {
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      Floats<T> z = with_gains(wb::to_floats<T>(sums.at[k]), operands, k);
+#pragma unroll
+      for (int e = 0; e < PER_PACK; ++e) z.at[e] *= factor;
+      store(out + tile.element[k], z, tile.count[k]);
+    }
+  }
+
+  __device__ __forceinline__ void store(T* to, const Floats<T>& z, int count) const {
+    wb::store_pack(to, wb::to_pack(z), count, message.aligned);
+  }
+
+  __device__ __forceinline__ void store(wb::Fp8* to, const Floats<T>& z, int count) const {
+    struct alignas(PER_PACK) Words {
+      wb::u32 at[PER_PACK / 4];
+    } words;
+#pragma unroll
+    for (int w = 0; w < PER_PACK / 4; ++w) words.at[w] = wb::to_fp8x4(z.at + 4 * w);
+    if (message.aligned && count > 0) *reinterpret_cast<Words*>(to) = words;
+#pragma unroll
+    for (int e = 0; e < PER_PACK; ++e)
+      if (!message.aligned && e < count) to[e].bits = words.at[e / 4] >> e % 4 * 8;
+  }
+};

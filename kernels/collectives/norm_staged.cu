@@ -1,0 +1,100 @@
+// Fused all-reduce of a large message: two-shot, through a buffer so small that it stays in L2 and
+// with fences, so that nothing has to be emptied. A block works only with the blocks of the same
+// index on its peers, and the runs of 32 packs in its tile are owned by the ranks in turn.
+//
+// Buffer on each rank:  [block][step % 2][terms, sums][run][pack]
+// In one turn a block puts tile s to its owners, adds up its own runs of tile s - 1 and puts the
+// sums, finishes tile s - 2, and meets its peers. A slot is read in the turn after it was filled,
+// and refilled in the next, with a meeting before each.
+#include "collectives/epilogue.cuh"
+
+constexpr int AHEAD = 1;
+constexpr bool DISCARD = false;
+constexpr bool SIGNAL_FIRST = true;
+
+__global__ void __launch_bounds__(512, 2)
+    all_reduce_norm_staged(wb::Launch launch, const T* x, const T* residual, const W* weight,
+                           O* out, T* residual_out, float* scales, int elements, int hidden,
+                           float eps, float weight_bias, int walk, bool aligned, int ending) {
+  const Message message(elements, hidden, walk, aligned);
+  Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
+  launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
+  launch.release_successor();
+  wb::Comm comm = launch.enter();
+  comm.greet();
+
+  const unsigned size = comm.size(), rank = comm.rank();
+  const unsigned runs = wb::ceil_div(blockDim.x / 32 * PACKS, size) * size;
+  const auto own = comm.buffer<Pack>() + (blockIdx.x * 4 * runs * 32 + threadIdx.x % 32);
+  const auto run = [&](int k) WB_LAMBDA { return threadIdx.x / 32 * PACKS + k; };
+  const auto owner = [&](int k) WB_LAMBDA { return (run(k) + blockIdx.x) % size; };
+  const auto terms = [&](int step, int k) WB_LAMBDA {
+    return own + (unsigned(step) % 2 * 2 * runs + run(k) / size * size) * 32;
+  };
+  const auto sums = [&](int step, int k) WB_LAMBDA {
+    return own + ((unsigned(step) % 2 * 2 + 1) * runs + run(k)) * 32;
+  };
+
+  const auto put = [&](int step) WB_LAMBDA {
+    const Tile tile = message.tile(step);
+    Packs packs;
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      packs.at[k] =
+          wb::load_pack(x + tile.element[k], owner(k) == rank ? 0 : tile.count[k], aligned);
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      if (tile.count[k] > 0 && owner(k) != rank)
+        comm.store(owner(k), terms(step, k) + rank * 32, packs.at[k]);
+  };
+
+  const auto reduce = [&](int step) WB_LAMBDA {
+    const Tile tile = message.tile(step);
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      if (tile.count[k] <= 0 || owner(k) != rank) continue;
+      const Pack ours = wb::load_pack(x + tile.element[k], tile.count[k], aligned);
+      const Pack sum = add_in_order(size, ours, [&](int first, auto& packs) WB_LAMBDA {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          if (first + i < size && first + i != rank)
+            packs[i] = comm.load(terms(step, k) + (first + i) * 32);
+      });
+#pragma unroll(BATCH)
+      for (unsigned i = 1; i <= size; ++i) comm.store((rank + i) % size, sums(step, k), sum);
+    }
+  };
+
+  const auto prefetch = [&](const T* from, int step) WB_LAMBDA {
+    const Tile tile = message.tile(step);
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      if (AHEAD && from && tile.count[k] > 0) wb::prefetch(from + tile.element[k]);
+  };
+
+  for (int step = 0; message.has(max(step - 2, 0)); ++step) {
+    wb::phase("put");
+    prefetch(x, step + AHEAD);
+    prefetch(residual, step - 2 + AHEAD);
+    put(step);
+    wb::phase("reduce");
+    reduce(step - 1);
+
+    wb::phase("finish");
+    const Tile tile = message.tile(step - 2);
+    Packs packs = {};
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k)
+      if (tile.count[k] > 0) packs.at[k] = comm.load(sums(step - 2, k));
+    const auto operands = epilogue.load(tile);
+    const bool has_put = message.has(max(step - 1, 0));
+    if (SIGNAL_FIRST && has_put)
+      comm.signal_peers(step);  // this turn's puts are out, and its slots are read
+    if (step >= 2) epilogue.finish(step - 2, packs, operands);
+    if (!SIGNAL_FIRST && has_put) comm.signal_peers(step);
+    wb::phase("meet");
+    if (has_put) comm.wait_for_peers(step);  // and so are the peers'
+  }
+  wb::phase("leave");
+  comm.leave();  // no peer gets two calls ahead
+}
