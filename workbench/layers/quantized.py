@@ -9,8 +9,10 @@ from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.quantized import Quantized, scales_for
 from workbench.runtime.tensors import Tensors, ceil_div
+from workbench.runtime.traceable import traceable
 
 
+@traceable
 @options.known_options
 def quantize(
     group: Group,
