@@ -13,8 +13,10 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.tensors import Tensors
+from workbench.runtime.traceable import traceable
 
 
+@traceable
 @options.known_options
 def softmax(
     group: Group,

@@ -14,8 +14,10 @@ from workbench.layers.allocation import allocating, require_device
 from workbench.layers.rotary import MAX_POSITIONS
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.tensors import as_tensor, ceil_div, require_integer
+from workbench.runtime.traceable import reads, writes
 
 
+@writes("keys", "values", "key_scales", "value_scales")
 @dataclass(frozen=True)
 class KvCache:
     """One layer's cache on one rank: [blocks, heads, page_size, head_dim].
@@ -111,6 +113,7 @@ class Run:
     present: Tensor
 
 
+@reads("positions", "slots")
 class Batch:
     """A step's requests, prefill and decode alike. Their new tokens are rows, one after another.
 
