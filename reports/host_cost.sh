@@ -3,17 +3,20 @@
 # With `cpu` for the folder it needs no GPU, launches nothing and stores nothing.
 set -eu
 python - "${1:-reports/reference}" <<'PYTHON'
+import ctypes
 import math
 import statistics
+import struct
 import sys
 import time
+from functools import partial
 
 import torch
 
 import workbench as wb
-from workbench.bench.launches import recording
 from workbench.bench.results import measured_table
 from workbench.collectives import reference
+from workbench.runtime.shortcut import Shortcut
 
 folder = "reports/reference" if sys.argv[1] == "cuda" else sys.argv[1]
 HIDDEN, CALLS, SAMPLES = 7168, 100, 31  # a sample's launches fit in the driver's queue
@@ -49,15 +52,17 @@ def measure(world):
         "workbench/checked-in-full": through(wb.all_reduce_rmsnorm.__wrapped__),
     }
     if world.topology != "emulated":
-        with recording(world) as launched:
+        for _ in range(3):
             calls["workbench"]()
-        ((launcher, gpu, ranks, has_room),) = next(iter(launched[0].plan.prepared.values()))
-        stream = torch.cuda.current_stream(gpu).cuda_stream
-        calls["bare-launch"] = launcher.prepared(stream, launched[0].pack(ranks, world.size, has_room))
+        (shortcut,) = world.shortcuts.values()
+        address, *words = struct.unpack("5Q", shortcut.launch)
+        launch = ctypes.CFUNCTYPE(ctypes.c_int)(address)  # cuLaunchKernelEx, through ctypes
+        calls["bare-launch"] = partial(launch, *map(ctypes.c_void_p, words))
     correct = {name: is_right(call) for name, call in calls.items()}
     if world.topology == "emulated":
         world.backend.submit = lambda call: call.pack(call.present, world.size, True)
-        world.backend.relauncher = lambda call: lambda: True
+        nothing = struct.pack("5Q", ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value, *[0] * 4)
+        world.backend.shortcut = lambda call: Shortcut((), nothing, (), ())
     samples = {name: [] for name in calls}
     for _ in range(SAMPLES):
         for name, call in calls.items():

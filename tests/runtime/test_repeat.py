@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.runtime import fingerprint, tensors
+from workbench.runtime import shortcut, tensors
 
 
 @pytest.fixture
@@ -142,30 +142,38 @@ def test_a_fingerprint_tells_arguments_apart(world):
     cycle.append(cycle)
 
     def of(*arguments, **options):
-        return world.fingerprint((world, *arguments), options, [])
+        found = shortcut.fingerprint(wb.all_reduce, (world, *arguments), options)
+        return found and found[0]
 
     firsts = a, b, a.t(), a[1:], a[:3], a.view(torch.int32), a[None], [a], (a,), [[a]], [], None
-    prints = [of(each, b) for each in (*firsts, 1, 1.0, True, "out", [1], b.view(4, 4))]
+    prints = [
+        of(each, b) for each in (*firsts, 1, 2, 1.0, 1.5, True, "out", "out_", [1], b.view(4, 4))
+    ]
     prints += [of(a, out=b), of(a, x=b), of(a, "out", b), of([a, b]), of([a], [b]), of([a, b.t()])]
+    prints += [of(a, a), of(a, a.view(4, 4))]
     assert all(prints) and len(set(prints)) == len(prints)
     assert of([a, b], eps=0.5) == of([a.view(4, 4), b.view(4, 4)], eps=0.5)
     for other in (
         object(),
         {},
         cycle,
+        2**64,
+        "x" * 9000,
         a.to_sparse(),
         a.to("meta"),
         [0] * 5000,
         [*a.repeat(500, 1)],
     ):
-        assert of(other) == ()
+        assert of(other) is None
 
 
 def test_without_a_compiler_every_call_is_checked(world, checks, monkeypatch):
     remembered(world)
+    for name in ("fingerprint", "take"):
+        monkeypatch.setattr(shortcut, name, shortcut._nothing)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
-        world.fingerprint = fingerprint.load.__wrapped__(frozenset())
+        shortcut.load.__wrapped__(frozenset())
     x, out = remembered(world)
     checks.clear()
     assert wb.all_reduce(world, x, out=out)[0].eq(2).all() and checks

@@ -14,6 +14,7 @@ from workbench.runtime.errors import WorkbenchError
 
 if TYPE_CHECKING:
     from workbench.runtime.launch import Call
+    from workbench.runtime.shortcut import Shortcut
     from workbench.runtime.source import Define, Source
 
 
@@ -142,11 +143,10 @@ class Backend(ABC):
     @abstractmethod
     def submit(self, call: Call) -> None: ...
 
-    def relauncher(self, call: Call) -> Callable[[], bool] | None:
-        """A quicker way to submit `call`, which has just been submitted, again.
+    def shortcut(self, call: Call) -> Shortcut | None:
+        """The launch that `submit` has just made, with the conditions under which it would again.
 
-        It holds no tensor or window. It launches nothing and says False if `submit` would now do
-        something else.
+        It holds no tensor or window.
         """
         return None
 

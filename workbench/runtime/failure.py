@@ -32,7 +32,7 @@ class Failures:
     def __init__(self, memory: torch.Tensor, timeout: float) -> None:
         self.address = memory.data_ptr()
         self._bytes = memory.numpy()
-        self._any = self._bytes.data
+        self.flag = self._bytes.data  # its first byte is set by any failure
         self._timeout = timeout
         self._calls: dict[int, tuple[str, str]] = {}
 
@@ -43,7 +43,7 @@ class Failures:
         return signature
 
     def any(self) -> bool:
-        return self._any[0] != 0
+        return self.flag[0] != 0
 
     def clear(self) -> None:
         self._bytes[:] = 0

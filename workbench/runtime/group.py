@@ -17,6 +17,7 @@ from workbench.runtime.tensors import require_integer
 from workbench.runtime.traceable import REHEARSING, tracer
 
 if TYPE_CHECKING:
+    from workbench.runtime.shortcut import Shortcut
     from workbench.runtime.world import World
 
 # The built-in kernels have two workspaces: one that is all zero between calls, for data that is its
@@ -44,6 +45,8 @@ class Group:
         self.local_ranks = [rank // stride % size for rank in world.ranks_here]
         self.devices = world.backend.devices
         self.last_streams: dict[int, int] = {}
+        # Of repeated calls (repeat.py). They end with any plan or workspace that they rest on.
+        self.shortcuts: dict[bytes, Shortcut] = {}
         self._workspaces: dict[str, Window] = {}
         self._captured: set[Window] = set()
         self._plans: dict[Hashable, Any] = {}
@@ -56,6 +59,7 @@ class Group:
         else:
             self.process_group = world.processes.subgroup(size, stride)
         world.groups.append(self)
+        self._note_new_budget()
 
     def duplicate(self) -> Group:
         """The same ranks again, for calls that run at the same time as this group's."""
@@ -107,6 +111,7 @@ class Group:
             return
         self.world.backend.synchronize()
         self.world.groups.remove(self)
+        self._note_new_budget()
         self._header = self.process_group = None
         self._workspaces.clear()
         self._captured.clear()
@@ -143,6 +148,7 @@ class Group:
                 -(-max(nbytes, grown, self.world.least_workspace_bytes) // 1024) * 1024
             )
             self._workspaces[name] = window
+            self.shortcuts.clear()
         if self.world.backend.is_capturing():
             self._captured.add(window)
         return window
@@ -150,6 +156,7 @@ class Group:
     def release_workspace(self, name: str) -> None:
         """Free a workspace that no captured graph uses. No call that uses it may be running."""
         self._workspaces.pop(name, None)
+        self.shortcuts.clear()
 
     def budget(self) -> Budget:
         return self.world.backend.budget(len(self.world.groups))
@@ -174,6 +181,7 @@ class Group:
     def forget_plans(self) -> None:
         self._plans.clear()
         self._resident.clear()
+        self.shortcuts.clear()
 
     def planned(self, key: Hashable, plan: Callable[[], Planned]) -> Planned:
         """Remember what `plan` works out for `key`, for as long as the budget stays the same."""
@@ -184,6 +192,7 @@ class Group:
                 return plan()
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
+                self.shortcuts.clear()
             found = self._plans[key] = plan()
         return found
 
@@ -193,6 +202,10 @@ class Group:
         for memory in window.mappings():
             self.world.backend.declare(name, memory, window.bases.index(memory.data_ptr()))
         return window
+
+    def _note_new_budget(self) -> None:
+        for group in self.world.groups:
+            group.shortcuts.clear()
 
     def _allocate(self, nbytes: int, on_host: bool = False) -> Window:
         if self.world.backend.is_capturing():

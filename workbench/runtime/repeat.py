@@ -3,14 +3,15 @@
 All that an operation checks and plans follows from its tensors' addresses, shapes, strides, dtypes
 and devices, from its other arguments, and from the state of its group. When all of those are as
 they were in an earlier call, the same launches are made again, from parameters already packed.
+On one GPU, a single launch that has been repeated so leaves a shortcut for native code to take.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from operator import itemgetter
+from operator import attrgetter, getitem, itemgetter
 from typing import Any, ParamSpec, TypeVar
 from weakref import ref
 
@@ -18,17 +19,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from workbench.runtime import shortcut
 from workbench.runtime.backend import Window
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import LAUNCHED, Call
+from workbench.runtime.shortcut import Condition, Shortcut
 from workbench.runtime.tensors import extent
 from workbench.runtime.traceable import tracer
 
 _MAX_CALLS = 4096  # remembered by a group
-VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, Kernel})
+IDENTIFIED = frozenset({type(None), bool, torch.dtype, Kernel})
+_VALUES = IDENTIFIED | {int, float, str}
 _NEW, _SEEN, _NEVER = "new", "seen once", "cannot be repeated"
 _address = Tensor.data_ptr
+_world_state = attrgetter("delays", "recording", "backend.fault", "registrations", "timeout")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,26 +52,26 @@ def repeatable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Re
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Any:
         if is_dynamo_compiling():
             return tracer().trace(call, arguments, options)
+        if (result := shortcut.take(operation, arguments, options)) is not None:
+            return result
         group = arguments[0] if arguments else None
         if not isinstance(group, Group):
             return operation(*arguments, **options)
-        world = group.world
-        tensors: list[Tensor] = []
-        given = world.fingerprint(arguments, options, tensors)
+        world, given = group.world, shortcut.fingerprint(operation, arguments, options)
         if not given or world.delays or world.recording is not None or world.has_failed:
             return operation(*arguments, **options)
 
+        fingerprint, tensors = given
         # Forgotten with the group's plans: when it closes, is reset, or its budget changes.
         calls: dict[Any, Any] = group.planned(repeatable, dict)
-        key = operation, world.registrations, world.timeout, given
+        key = world.registrations, world.timeout, fingerprint
         known = calls.get(key, _NEW)
         if type(known) is _Repeat:
-            for launch in known.launches:
-                launch.submit(tensors)
-            return known.result(tensors)
+            return known.run(group, fingerprint, tensors)
         if known is _NEW:  # most never come again, and are not worth noting down
             if len(calls) >= _MAX_CALLS:
                 calls.clear()
+                group.shortcuts.clear()
             calls[key] = _SEEN
         if known is _NEW or known is _NEVER or LAUNCHED.get() is not None:
             return operation(*arguments, **options)
@@ -78,7 +83,7 @@ def repeatable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Re
             LAUNCHED.reset(token)
         calls[key] = _NEVER
         with suppress(_Unrepeatable):
-            calls[key] = _Repeat(tensors, launched, result)
+            calls[key] = _Repeat(tensors, launched, result, (*arguments, *options.values()))
         return result
 
     return call
@@ -91,9 +96,13 @@ class _Unrepeatable(Exception):
 class _Repeat:
     """It keeps no tensor and no workspace alive."""
 
-    def __init__(self, tensors: list[Tensor], launched: list[Call], result: Any) -> None:
+    def __init__(
+        self, tensors: list[Tensor], launched: list[Call], result: Any, values: Iterable[Any]
+    ) -> None:
+        # A fingerprint has a kernel's address, which no other kernel must come to have.
+        self._kernels = [value for value in values if type(value) is Kernel]
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
-        self.result = _builder(result, lambda tensor: places.get(id(tensor)))
+        self._result = _builder(result, lambda tensor: places.get(id(tensor)))
 
         spans = {(_address(tensor), extent(tensor)): place for place, tensor in enumerate(tensors)}
         unused = set(spans)
@@ -102,10 +111,38 @@ class _Repeat:
             unused.discard(span := (_address(tensor), extent(tensor)))
             return spans.get(span)
 
-        self.launches = [_Launch(call, _builder(call.arguments, place_of)) for call in launched]
+        self._launches = [_Launch(call, _builder(call.arguments, place_of)) for call in launched]
         # A tensor that no kernel got was read by the host. A registration can end unseen.
         if unused or not launched or any(call.registered for call in launched):
             raise _Unrepeatable
+
+    def run(self, group: Group, fingerprint: bytes, tensors: list[Tensor]) -> Any:
+        """Launch, and leave a shortcut for the next time if the backend has one."""
+        calls = [launch.submit(tensors) for launch in self._launches]
+        result, world = self._result(tensors), group.world
+        # The native code says None for a call that it did not launch.
+        if len(calls) == 1 and result is not None and (own := world.backend.shortcut(calls[0])):
+            state: tuple[Any, ...] = {}, None, None, world.registrations, world.timeout
+            conditions = (
+                Condition(_world_state, (world,), state),
+                Condition(getitem, (world.failures.flag, 0), 0),
+                Condition(LAUNCHED.get, (), None),
+                *own.conditions,
+            )
+            steps = self._result.steps if isinstance(self._result, _Steps) else (self._result,)
+            kept = *own.keep_alive, self._kernels
+            group.shortcuts[fingerprint] = Shortcut(conditions, own.launch, steps, kept)
+        return result
+
+
+class _Steps:
+    """One function after another, which the native code can apply without a Python frame."""
+
+    def __init__(self, pick: Build, make: Callable[[Any], Any]) -> None:
+        self.steps = pick, make
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        return self.steps[1](self.steps[0](tensors))
 
 
 def _builder(value: Any, place_of: PlaceOf) -> Build:
@@ -118,11 +155,10 @@ def _builder(value: Any, place_of: PlaceOf) -> Build:
             make = functools.partial(tuple.__new__, type(value))  # type: ignore[type-var]
         places = [_where(each, place_of) for each in value]
         if len(places) > 1 and None not in places:
-            pick = itemgetter(*places)
-            return lambda tensors: make(pick(tensors))
+            return _Steps(itemgetter(*places), make)
         builders = [_builder(each, place_of) for each in value]
         return lambda tensors: make([build(tensors) for build in builders])
-    if type(value) not in VALUES:
+    if type(value) not in _VALUES:
         raise _Unrepeatable
     return lambda tensors: value
 
@@ -143,21 +179,16 @@ class _Launch:
         self._plan, self._arguments = call.plan, arguments
         self._present, self._delays, self._packed = call.present, call.delays, call.packed
         self._workspace: Callable[[], Window | None] = _weakly(call.workspace)
-        self._relaunch: Callable[[], bool] | None = None
 
-    def submit(self, tensors: list[Tensor]) -> None:
+    def submit(self, tensors: list[Tensor]) -> Call:
         plan = self._plan
-        workspace = plan.workspace()
+        group, workspace = plan.group, plan.workspace()
         if workspace is not self._workspace():  # it has grown
             self._workspace, self._packed = _weakly(workspace), {}
-        elif self._relaunch is not None and LAUNCHED.get() is None and self._relaunch():
-            return
-        group = plan.group
         arguments, windows = _Lazily(self._arguments, tensors), (group.header, workspace, None)
         call = Call(plan, arguments, *windows, self._present, self._delays, None, self._packed)
-        self._relaunch = None  # it may hold the old workspace's addresses, should this one fail
         plan.submit(call)
-        self._relaunch = group.world.backend.relauncher(call)
+        return call
 
 
 def _weakly(window: Window | None) -> Callable[[], Window | None]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from workbench.runtime import fingerprint
+from workbench.runtime import shortcut
 from workbench.runtime.backend import MAX_RANKS, Backend
 from workbench.runtime.cpu.backend import CpuBackend
 from workbench.runtime.cuda.compiler import require_gpu
@@ -26,7 +26,7 @@ from workbench.runtime.failure import ADVICE, Failures
 from workbench.runtime.group import Group
 from workbench.runtime.mesh import Mesh
 from workbench.runtime.processes import Job, Processes
-from workbench.runtime.repeat import VALUES
+from workbench.runtime.repeat import IDENTIFIED
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.timeline import Timeline
 from workbench.runtime.traceable import REHEARSING
@@ -163,7 +163,7 @@ class World(Group):
 
                 self.backend = CudaBackend(size, devices, processes, multicast)
             with processes.busy():
-                self.fingerprint = fingerprint.load(VALUES)
+                shortcut.load(IDENTIFIED)
             self.maps_memory = all(self.meet("mapping", map_memory)) and self.backend.can_map()
             self.failures = Failures(self.backend.host_memory(Failures.NBYTES), self.timeout)
             self.backend.failures = self.failures.address

@@ -15,7 +15,7 @@ from workbench.runtime.backend import MAX_RANKS, Variant
 from workbench.runtime.cpu.dialect import adapt
 from workbench.runtime.errors import CompileError
 from workbench.runtime.files import cached
-from workbench.runtime.source import with_includes
+from workbench.runtime.source import read_kernel_file, with_includes
 
 INSTALL_ADVICE = "Install g++ 11 or clang++ 14, or later (apt install g++), or set CXX to one."
 _SECONDS = 300
@@ -132,6 +132,16 @@ def build_host_program(file: str, text: str, emulated: bool) -> Path:
         Path(file).stem,
         {"main.cpp": main, **with_includes(main, {})},
         _watching_flags() if emulated else ["-O2", "-fno-exceptions"],
+        lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
+    )
+
+
+def build_extension(file: str) -> Path:
+    """A file of kernels/host/ that calls into Python."""
+    return _build(
+        Path(file).stem,
+        {"main.cpp": read_kernel_file(file)},
+        ["-O2"],
         lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
     )
 

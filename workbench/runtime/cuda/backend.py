@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain, permutations
+from operator import attrgetter
 
 import torch
 
@@ -15,10 +16,12 @@ from workbench.runtime.cuda.compiler import build_cubin
 from workbench.runtime.errors import CompileError, InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.launch import Call
 from workbench.runtime.processes import Processes
+from workbench.runtime.shortcut import Condition, Shortcut
 
 _MAX_PARAMETER_BYTES = 32764
 # Threads that fit on a multiprocessor at the 128 registers that our kernels may use.
 _THREADS = 512
+_streams = attrgetter("last_streams", "world.backend._forked")
 
 
 class CudaBackend(Backend):
@@ -159,23 +162,21 @@ class CudaBackend(Backend):
             if selected != before:
                 torch.cuda.set_device(before)
 
-    def relauncher(self, call: Call) -> Callable[[], bool] | None:
+    def shortcut(self, call: Call) -> Shortcut | None:
         if self._forked or len(self._gpus) > 1:
             return None
         ((launcher, gpu, indexes, has_room),) = call.plan.prepared[False, True, *call.present]
         last_streams = call.plan.group.last_streams
-        unchanged, stream = dict(last_streams), last_streams[indexes[0]]
-        launch = launcher.prepared(stream, call.pack(indexes, self._world_size, has_room))
-        current_gpu, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-
-        def relaunch() -> bool:
-            moved = current_gpu() != gpu or current_stream(gpu) != stream
-            if moved or self._forked or last_streams != unchanged:
-                return False
-            launch()
-            return True
-
-        return relaunch
+        stream = last_streams[indexes[0]]
+        conditions = [
+            Condition(_streams, (call.plan.group,), (dict(last_streams), False)),
+            Condition(torch._C._cuda_getDevice, (), gpu),
+            Condition(torch._C._cuda_getCurrentRawStream, (gpu,), stream),
+        ]
+        if stream and call.workspace:  # a capture has to mark it; stream 0 cannot be captured
+            conditions.append(Condition(torch._C._cuda_isCurrentStreamCapturing, (), False))
+        launch, kept = launcher.prepared(stream, call.pack(indexes, self._world_size, has_room))
+        return Shortcut(tuple(conditions), launch, (), kept)
 
     def synchronize(self) -> None:
         for gpu in self._gpus:

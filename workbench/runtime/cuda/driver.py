@@ -1,9 +1,9 @@
 """The few driver calls that cupy does not offer: cluster and PDL launches, and occupancy."""
 
 import ctypes
+import struct
 import weakref
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ def _function(cubin: Path, entry: str, device: int) -> tuple[Any, object]:
 
 
 @cache
-def _launch_kernel() -> Callable[..., int]:
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+def _launch_kernel() -> int:
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx, ctypes.c_void_p).value or 0
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -111,18 +111,13 @@ class Launcher:
         address = ctypes.addressof(self._pointers)
         checked(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
 
-    def prepared(self, stream: int, parameters: bytes) -> Callable[[], None]:
-        """The same launch as often as wanted, with nothing left to convert for the driver."""
+    def prepared(self, stream: int, parameters: bytes) -> tuple[bytes, tuple[object, ...]]:
+        """The launch as a `Shortcut` has it, and what that points to."""
         config = _LaunchConfig.from_buffer_copy(_LaunchConfig.from_address(self._config.getPtr()))
         config.stream = stream
-        function, pointers = ctypes.c_void_p(int(self._function)), (ctypes.c_char_p * 1)(parameters)
-        call = partial(_launch_kernel(), ctypes.byref(config), function, pointers, None)
-
-        def launch(_owner_of_attributes: object = self) -> None:
-            if status := call():
-                checked((driver.CUresult(status),))
-
-        return launch
+        pointers = (ctypes.c_char_p * 1)(parameters)
+        words = ctypes.addressof(config), int(self._function), ctypes.addressof(pointers), 0
+        return struct.pack("5Q", _launch_kernel(), *words), (self, config, pointers)
 
     def launch_late(self, stream: int, parameters: bytes) -> None:
         """Without PDL: no block starts before the stream's earlier work has ended."""
