@@ -105,6 +105,21 @@ def test_calls_from_two_streams_are_ordered():
         assert all((each == 2.0**40).all() for each in x)
 
 
+def test_a_call_may_follow_one_on_a_stream_that_is_also_a_ranks():
+    """torch deals out its 32 streams in turn, so that happens by itself."""
+    with wb.World(2, timeout=2) as world:
+        x = filled(world, 64, 1.0)
+        torch.cuda.synchronize()
+        with world.rank_streams():
+            first = world.backend.stream_of(0)
+        with torch.cuda.stream(first):
+            wb.all_reduce(world, x, out=x)
+        with world.rank_streams():
+            wb.all_reduce(world, x, out=x)
+        world.synchronize()
+        assert all((each == 4).all() for each in x)
+
+
 def test_two_graphs_and_eager_calls_share_a_world_that_grows():
     with wb.World(4) as world:
         small, large = filled(world, 100, 1.0), filled(world, 300_000, 1.0)

@@ -101,7 +101,7 @@ def test_what_changes_a_launch_takes_the_full_way(gpu):
     gpu.world.reserve(1 << 16)
     assert gpu.call() + gpu.call() == [("full", 7), ("quick", 7)]
     streams = [SimpleNamespace(cuda_stream=7)] * 2
-    vars(gpu.backend).update(_forked=True, _rank_streams=streams, _left_room={})
+    vars(gpu.backend).update(_forked=True, _rank_streams=streams, _triggers={})
     gpu.world.backend._forked = True
     gpu.backend.resident_blocks = lambda *_: 64
     assert gpu.call() == [("full", 7)] * 2

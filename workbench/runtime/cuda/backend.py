@@ -60,8 +60,9 @@ class CudaBackend(Backend):
         self.topology = "multi-gpu" if len(set(uuids)) == size > 1 else "shared-gpu"
         self._rank_streams: list[torch.cuda.Stream] = []
         self._forked = False
-        # Of ranks whose stream's last launch triggers early: whether it left room for its like.
-        self._left_room: dict[int, bool] = {}
+        # Of ranks whose stream's last launch triggers early: that launch, or for another library's
+        # whether it left room.
+        self._triggers: dict[int, driver.Launcher | bool] = {}
 
     def can_map(self) -> bool:
         processes = self._processes
@@ -137,27 +138,33 @@ class CudaBackend(Backend):
         last_streams = plan.group.last_streams
         before = selected = torch.cuda.current_device()
         try:
-            for launcher, gpu, indexes, has_room in launches:
+            # A group's calls are ordered, whichever streams they come from. All of that comes
+            # first: an earlier stream may be about to get a rank that waits for the others.
+            for _, gpu, indexes, _ in launches:
                 if gpu != selected:
                     torch.cuda.set_device(selected := gpu)
                 stream = torch._C._cuda_getCurrentRawStream(gpu)
                 if self._forked:
                     stream = self._rank_streams[indexes[0]].cuda_stream
-                # A group's calls are ordered, whichever streams they come from.
                 for index in indexes:
                     earlier = last_streams.get(index, stream)
                     last_streams[index] = stream
                     if earlier != stream:
                         driver.order_after(stream, earlier)
+            for launcher, gpu, indexes, has_room in launches:
+                if gpu != selected:
+                    torch.cuda.set_device(selected := gpu)
                 launch = launcher.launch
                 if self._forked:
                     # A launch that starts early without room would crowd out other ranks' blocks.
-                    left_room = self._left_room.pop(indexes[0], None)
-                    if left_room is not None and not (left_room and has_room):
+                    earlier_launch = self._triggers.pop(indexes[0], None)
+                    if earlier_launch is not None and not (
+                        has_room and self._fit_together(earlier_launch, launcher)
+                    ):
                         launch = launcher.launch_late
                     if has_room:
-                        self._left_room[indexes[0]] = True
-                launch(stream, call.pack(indexes, self._world_size, has_room))
+                        self._triggers[indexes[0]] = launcher
+                launch(last_streams[indexes[0]], call.pack(indexes, self._world_size, has_room))
         finally:
             if selected != before:
                 torch.cuda.set_device(before)
@@ -189,7 +196,7 @@ class CudaBackend(Backend):
         self.synchronize()
 
     def note_foreign_launches(self, left_room: bool) -> None:
-        self._left_room = dict.fromkeys(range(len(self.devices)), left_room)
+        self._triggers = dict.fromkeys(range(len(self.devices)), left_room)
 
     def stream_of(self, index: int) -> torch.cuda.Stream:
         return self._rank_streams[index] if self._forked else super().stream_of(index)
@@ -214,6 +221,21 @@ class CudaBackend(Backend):
             self._forked = False
             for stream in self._rank_streams:
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+    def _fit_together(self, earlier: driver.Launcher | bool, later: driver.Launcher) -> bool:
+        """For launches that each take at most half of the room.
+
+        A kernel with shared memory and one without have deadlocked on a full GPU, as if they could
+        not share a multiprocessor. So unlike ones must do without sharing.
+        """
+        if isinstance(earlier, bool):
+            return earlier
+        blocks = (earlier.blocks + later.blocks) * self._ranks_per_gpu
+        return (
+            self._ranks_per_gpu == 1
+            or earlier.needs == later.needs
+            or blocks <= self._multiprocessors
+        )
 
     def _prepare(self, call: Call) -> list[tuple[driver.Launcher, int, list[int], bool]]:
         plan = call.plan

@@ -72,6 +72,11 @@ class Launcher:
             status = driver.cuFuncSetAttribute(self._function, dynamic, variant.shared_bytes)[0]
             if status != _SUCCESS:
                 raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
+        static = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        # Blocks with equal needs surely get one split of a multiprocessor's L1 and shared memory.
+        uses_shared = static + variant.shared_bytes > 0
+        self.needs = uses_shared and (cubin, variant.threads, variant.shared_bytes)
+        self.blocks = grid[0]
 
         attributes = []
         if variant.cluster > 1:
