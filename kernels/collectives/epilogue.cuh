@@ -44,8 +44,9 @@ class Epilogue {
     if (ending == SUMS) return operands;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
-      operands.residual.at[k] = wb::load_pack(residual + tile.element[k],
-                                              has_residual ? tile.count[k] : 0, message.aligned);
+      operands.residual.at[k] =
+          wb::load_pack(residual + tile.element[k], has_residual ? tile.count[k] : 0,
+                        message.aligned, message.streamed);
 #pragma unroll
       for (int w = 0; w < WEIGHT_PACKS; ++w) {
         const int skip = w * wb::PER_PACK<W>;
@@ -63,7 +64,8 @@ class Epilogue {
     if (ending == SUMS) return message.store(reinterpret_cast<T*>(out), tile, sums);
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
-      sums.at[k] = add(sums.at[k], operands.residual.at[k]);  // no sum is -0, so zeros do nothing
+      // No sum is -0, so the zeros of an absent residual change nothing.
+      sums.at[k] = wb::add_packs<T>(sums.at[k], operands.residual.at[k]);
       const Floats<T> z = wb::to_floats<T>(sums.at[k]), gained = with_gains(z, operands, k);
       float even = 0.f, odd = 0.f;
 #pragma unroll
@@ -97,14 +99,6 @@ class Epilogue {
   const float eps, weight_bias, per_element;
   wb::ClusterSum cluster_sum;
   float squares = 0.f, largest = 0.f;  // of the row so far
-
-  __device__ __forceinline__ static Pack add(const Pack& a, const Pack& b) {
-    Floats<T> sum = wb::to_floats<T>(a);
-    const Floats<T> term = wb::to_floats<T>(b);
-#pragma unroll
-    for (int e = 0; e < PER_PACK; ++e) sum.at[e] += term.at[e];
-    return wb::to_pack(sum);
-  }
 
   __device__ __forceinline__ Floats<T> with_gains(Floats<T> z, const Operands& operands,
                                                   int k) const {
@@ -142,7 +136,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(T* to, const Floats<T>& z, int count) const {
-    wb::store_pack(to, wb::to_pack(z), count, message.aligned);
+    wb::store_pack(to, wb::to_pack(z), count, message.aligned, message.streamed);
   }
 
   __device__ __forceinline__ void store(wb::Fp8* to, const Floats<T>& z, int count) const {

@@ -2,15 +2,8 @@
 #pragma once
 
 using wb::Pack;
-
-// Through uint4, since behind a stride in bytes the compiler splits the copy of a Pack into words.
-__device__ __forceinline__ Pack read_pack(const void* from) {
-  const uint4 words = *static_cast<const uint4*>(from);
-  return {words.x, words.y, words.z, words.w};
-}
-__device__ __forceinline__ void write_pack(void* to, const Pack& pack) {
-  *static_cast<uint4*>(to) = uint4{pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
-}
+using wb::read_pack;
+using wb::write_pack;
 
 // Entries lie along one axis or, if `nested`, along two with `inner` of them on the second.
 struct Entries {

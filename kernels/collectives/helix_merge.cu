@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(256, 2)
     const auto partial = [&](int shard) WB_LAMBDA {
       return load_unit(Field(o, strides, 0, axes, shard).row(entry) + byte, words);
     };
-    float* own_lse = lse && byte == 0 ? lse + entry : nullptr;
     store_unit(Field(out, strides, 2, axes).row(entry) + byte,
-               merge(shards, words, kind, statistics, partial, own_lse), words);
+               merge(shards, words, kind, statistics, partial, lse + entry, lse && byte == 0),
+               words);
   }
 }

@@ -6,12 +6,12 @@
 __global__ void __launch_bounds__(512, 2)
     helix_reduce(wb::Launch launch, const char* o, const char* stats, char* out, float* lse,
                  wb::List<long> strides, int inner, int entries, int steps, bool nested,
-                 int row_packs, int lanes, int depth, bool single, int stats_lanes, int kind,
+                 int row_packs, int lanes, int depth, int pace, int stats_lanes, int kind,
                  int words) {
-  extern __shared__ Pack partials[];  // [rank][pack of the tile], then [rank][entry] statistics
+  extern __shared__ uint4 partials[];  // [rank][pack of the tile], then [rank][entry] statistics
   const int size = launch.size(), tile_packs = lanes * depth;
   float2* const statistics = reinterpret_cast<float2*>(partials + size * tile_packs);
-  const Trade trade{entries * row_packs, row_packs, lanes, depth, stats_lanes, steps, single};
+  const Trade trade{entries * row_packs, row_packs, lanes, depth, stats_lanes, steps, pace};
   const Entries axes{inner, nested};
   const int peer = trade.peer(), lane = trade.lane();
   const auto first_entry = [&](int step) WB_LAMBDA {
@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(512, 2)
         const Held& held = receive();
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d)
-          if (d < depth) write_pack(partials + peer * tile_packs + d * lanes + lane, held[d]);
+          if (d < depth)
+            partials[peer * tile_packs + d * lanes + lane] = wb::bit_cast<uint4>(held[d]);
         if (lane < stats_lanes)
           statistics[peer * stats_lanes + lane] =
               maximum_and_sum(held[DEPTH].word[0], held[DEPTH].word[1], kind);
@@ -52,8 +53,9 @@ __global__ void __launch_bounds__(512, 2)
                 const char* tile = reinterpret_cast<const char*>(partials + rank * tile_packs);
                 return load_unit(tile + own * 4 * words, words);
               },
-              lse && byte == 0 ? lse + entry : nullptr);
+              lse + entry, lse && byte == 0);
           store_unit(Field(out, strides, 2, axes).row(entry) + byte, merged, words);
         }
-      });
+      },
+      [](auto&...) WB_LAMBDA {});
 }

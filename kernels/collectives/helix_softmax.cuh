@@ -14,9 +14,11 @@ __device__ __forceinline__ float2 maximum_and_sum(wb::u32 first, wb::u32 second,
 }
 
 // Merges the first `words` words of the packs partial(shard), and gives the log-sum-exp too.
+// A flag says whether, and no null pointer: for `flag ? pointer : nullptr` NVRTC 13.0 emitted code
+// that reads the register before its zero has arrived (docs/developing.md).
 template <class Statistics, class Partial>
 __device__ __forceinline__ Pack merge(int shards, int words, int kind, Statistics statistics,
-                                      Partial partial, float* lse) {
+                                      Partial partial, float* lse, bool wants_lse) {
   // The first shards' loop is unrolled, so that their weights stay in registers.
   constexpr int KEPT = 8;
   const auto for_shards = [&](auto visit) WB_LAMBDA {
@@ -49,7 +51,7 @@ __device__ __forceinline__ Pack merge(int shards, int words, int kind, Statistic
     for (int e = 0; e < wb::PER_PACK<T>; ++e)
       if (e < 2 * words) merged.at[e] = fmaf(share, terms.at[e], merged.at[e]);
   });
-  if (lse) *lse = most + log2f(total) * (kind == LSE2 ? 1.f : LN_2);
+  if (wants_lse) *lse = most + log2f(total) * (kind == LSE2 ? 1.f : LN_2);
   return wb::to_pack(merged);
 }
 

@@ -3,7 +3,7 @@
 // trades `depth` packs of outputs, and each of the first `stats_lanes` one pack of statistics.
 //
 // Buffer on each rank:  [area 0..1][block][source rank][packs of outputs, then of statistics]
-// A `single` step needs no fence. Its data is its own flag, area 1 has its escapes, and the reader
+// A single step needs no fence. Its data is its own flag, area 1 has its escapes, and the reader
 // empties the places again. Otherwise the areas take turns: a peer refills one two steps later,
 // after a meeting that we came to with it read. That saves the writes that emptying costs.
 #pragma once
@@ -13,6 +13,11 @@
 constexpr int DEPTH = 4;  // the most; a thread's statistics come after that many packs
 using Held = Pack[DEPTH + 1];
 
+// workbench/collectives/helix_plan.py has the same numbers. The first two take one step. SMALL
+// leaves room for the next launch, whose time before its wait is then free. STREAMED is too large
+// for L2.
+enum Pace { SMALL, SINGLE, STEPS, STREAMED };
+
 // Up to four words of statistics in a tensor.
 struct Words {
   wb::u32* at;
@@ -21,7 +26,8 @@ struct Words {
 
 struct Trade {
   int packs, row_packs, lanes, depth, stats_lanes, steps;
-  bool single;
+  int pace;
+  bool direct = false;  // outputs skip the buffer: deliver() puts them into the peers' results
 
   __device__ __forceinline__ int peer() const { return threadIdx.x / unsigned(lanes); }
   __device__ __forceinline__ int lane() const { return threadIdx.x % unsigned(lanes); }
@@ -43,11 +49,12 @@ struct Trade {
   }
 
   // statistics(step) gives this thread's Words. finish(step, receive) does something with what the
-  // peer sent in the same place; receive() waits for that.
-  template <class Statistics, class Finish>
+  // peer sent in the same place; receive() waits for that. deliver(comm, step, held) is for
+  // `direct`.
+  template <class Statistics, class Finish, class Deliver>
   __device__ __forceinline__ void run(wb::Launch& launch, const Field& o, Statistics statistics,
-                                      Finish finish) const {
-    const bool remote = peer() != launch.rank();
+                                      Finish finish, Deliver deliver) const {
+    const bool remote = peer() != launch.rank(), single = pace <= SINGLE;
     // Each source starts a cache line.
     const int source_packs = depth * lanes + min(wb::ceil_div(stats_lanes, 8) * 8, lanes);
     const int area_packs = gridDim.x * launch.size() * source_packs;
@@ -62,13 +69,13 @@ struct Trade {
     const auto load = [&](int step) WB_LAMBDA {
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
-        if (has(step, d)) held[d] = read_pack(places.at[d]);
+        if (has(step, d)) held[d] = read_pack(places.at[d], pace == STREAMED);
 #pragma unroll
       for (int w = 0; w < 4; ++w)
         if (w < words.count) held[DEPTH].word[w] = words.at[w];
     };
 
-    if (single) {
+    if (pace == SMALL) {
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
         if (d < depth) places.at[d] = wb::settled(places.at[d]);
@@ -98,19 +105,35 @@ struct Trade {
       });
     }
 
-    for (int step = 0; !single && step < steps; ++step) {
-      const auto area = buffer + step % 2 * area_packs;
-      if (step > 0) places = find(o, step), words = statistics(step), load(step);
+    const auto is_staged = [&](int step, int d) WB_LAMBDA {
+      return remote && trades(step, d) && (!direct || d == DEPTH);
+    };
+    const auto area = [&](int step) WB_LAMBDA { return buffer + step % 2 * area_packs; };
+    const auto fetch = [&](int step) WB_LAMBDA {
+      places = find(o, step), words = statistics(step), load(step);
+    };
+    if (direct) comm.wait_for_entries();  // the peers' earlier launches come before our writes
+    // A turn puts one step, finishes the one before, and has the next on its way while it meets.
+    for (int step = 0; !single && step <= steps; ++step) {
+      wb::phase("put");
 #pragma unroll
       for (int d = 0; d <= DEPTH; ++d)
-        if (remote && trades(step, d)) comm.store(peer(), area + (ours + offset(d)), held[d]);
+        if (step < steps && is_staged(step, d))
+          comm.store(peer(), area(step) + (ours + offset(d)), held[d]);
+      if (direct && remote && step < steps) deliver(comm, step, held);
+      if (step > 0) {
+        wb::phase("receive");
+        words = statistics(step - 1);
+        if (!remote && step > 1) fetch(step - 1);
+#pragma unroll
+        for (int d = 0; d <= DEPTH; ++d)
+          if (is_staged(step - 1, d)) held[d] = comm.load(area(step - 1) + (theirs + offset(d)));
+        finish(step - 1, [&]() WB_LAMBDA -> const Held& { return held; });
+      }
+      if (step == steps) break;
+      if (remote && step + 1 < steps) fetch(step + 1);
       wb::phase("meet");
-      comm.meet(step);  // the peers' puts have landed, and the block has finished the last step
-      wb::phase("receive");
-#pragma unroll
-      for (int d = 0; d <= DEPTH; ++d)
-        if (remote && trades(step, d)) held[d] = comm.load(area + (theirs + offset(d)));
-      finish(step, [&]() WB_LAMBDA -> const Held& { return held; });
+      comm.meet(step);  // the peers' puts have landed, and they have read the other area
     }
     wb::phase("leave");
     comm.leave();  // no peer gets two calls ahead

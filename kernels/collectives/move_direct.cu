@@ -20,11 +20,7 @@ __global__ void __launch_bounds__(512, 2)
     return run;
   };
 
-  for (int peer = threadIdx.x; peer < size; peer += blockDim.x) {
-    if (peer != rank) comm.wait_for_greeting(peer);
-    wb::fence();  // the peer's earlier launches come before our writes to its output
-  }
-  __syncthreads();  // and before those of the whole block
+  comm.wait_for_entries();  // the peers' earlier launches come before our writes
 
   wb::phase("put");
   int step = 0;

@@ -8,15 +8,12 @@
 // and refilled in the next, with a meeting before each.
 #include "collectives/epilogue.cuh"
 
-constexpr int AHEAD = 1;
-constexpr bool DISCARD = false;
-constexpr bool SIGNAL_FIRST = true;
-
 __global__ void __launch_bounds__(512, 2)
     all_reduce_norm_staged(wb::Launch launch, const T* x, const T* residual, const W* weight,
                            O* out, T* residual_out, float* scales, int elements, int hidden,
-                           float eps, float weight_bias, int walk, bool aligned, int ending) {
-  const Message message(elements, hidden, walk, aligned);
+                           float eps, float weight_bias, int walk, bool aligned, bool streamed,
+                           int ending) {
+  const Message message(elements, hidden, walk, aligned, streamed);
   Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
@@ -35,13 +32,18 @@ __global__ void __launch_bounds__(512, 2)
     return own + ((unsigned(step) % 2 * 2 + 1) * runs + run(k)) * 32;
   };
 
-  const auto put = [&](int step) WB_LAMBDA {
+  const auto load_for_others = [&](int step) WB_LAMBDA {
     const Tile tile = message.tile(step);
     Packs packs;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      packs.at[k] =
-          wb::load_pack(x + tile.element[k], owner(k) == rank ? 0 : tile.count[k], aligned);
+      packs.at[k] = wb::load_pack(x + tile.element[k], owner(k) == rank ? 0 : tile.count[k],
+                                  aligned, streamed);
+    return packs;
+  };
+
+  const auto put = [&](int step, const Packs& packs) WB_LAMBDA {
+    const Tile tile = message.tile(step);
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
       if (tile.count[k] > 0 && owner(k) != rank)
@@ -53,7 +55,7 @@ __global__ void __launch_bounds__(512, 2)
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       if (tile.count[k] <= 0 || owner(k) != rank) continue;
-      const Pack ours = wb::load_pack(x + tile.element[k], tile.count[k], aligned);
+      const Pack ours = wb::load_pack(x + tile.element[k], tile.count[k], aligned, streamed);
       const Pack sum = add_in_order(size, ours, [&](int first, auto& packs) WB_LAMBDA {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
@@ -65,33 +67,30 @@ __global__ void __launch_bounds__(512, 2)
     }
   };
 
-  const auto prefetch = [&](const T* from, int step) WB_LAMBDA {
+  const auto gather = [&](int step) WB_LAMBDA {
     const Tile tile = message.tile(step);
+    Packs packs = {};
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      if (AHEAD && from && tile.count[k] > 0) wb::prefetch(from + tile.element[k]);
+      if (tile.count[k] > 0) packs.at[k] = comm.load(sums(step, k));
+    return packs;
   };
 
+  Packs next = load_for_others(0);
   for (int step = 0; message.has(max(step - 2, 0)); ++step) {
     wb::phase("put");
-    prefetch(x, step + AHEAD);
-    prefetch(residual, step - 2 + AHEAD);
-    put(step);
+    put(step, next);
     wb::phase("reduce");
     reduce(step - 1);
 
     wb::phase("finish");
-    const Tile tile = message.tile(step - 2);
-    Packs packs = {};
-#pragma unroll
-    for (int k = 0; k < PACKS; ++k)
-      if (tile.count[k] > 0) packs.at[k] = comm.load(sums(step - 2, k));
-    const auto operands = epilogue.load(tile);
+    // These loads are in flight during the fence, and the epilogue's stores come after it.
+    Packs packs = gather(step - 2);
+    const auto operands = epilogue.load(message.tile(step - 2));
+    next = load_for_others(step + 1);
     const bool has_put = message.has(max(step - 1, 0));
-    if (SIGNAL_FIRST && has_put)
-      comm.signal_peers(step);  // this turn's puts are out, and its slots are read
+    if (has_put) comm.signal_peers(step);  // this turn's puts are out, and its slots are read
     if (step >= 2) epilogue.finish(step - 2, packs, operands);
-    if (!SIGNAL_FIRST && has_put) comm.signal_peers(step);
     wb::phase("meet");
     if (has_put) comm.wait_for_peers(step);  // and so are the peers'
   }

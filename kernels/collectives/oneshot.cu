@@ -8,8 +8,9 @@
 __global__ void __launch_bounds__(512, 1)
     all_reduce_oneshot(wb::Launch launch, const T* x, const T* residual, const W* weight, O* out,
                        T* residual_out, float* scales, int elements, int hidden, float eps,
-                       float weight_bias, int walk, bool aligned, int ending, bool multicast) {
-  const Message message(elements, hidden, walk, aligned);
+                       float weight_bias, int walk, bool aligned, bool streamed, int ending,
+                       bool multicast) {
+  const Message message(elements, hidden, walk, aligned, streamed);
   Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
   x = message.early(x);
   const auto run_of = [&](unsigned index) { return index / 32 * launch.size() * 32 + index % 32; };

@@ -35,9 +35,16 @@ class Message {
   const int hidden;
   const int walk;
   const bool aligned;
+  const bool streamed;  // the tensors are too large for L2, which is better spent on the buffer
 
-  __device__ __forceinline__ Message(int elements, int hidden, int walk, bool aligned)
-      : elements(elements), hidden(hidden), walk(walk), aligned(aligned), first(find(0)) {
+  __device__ __forceinline__ Message(int elements, int hidden, int walk, bool aligned,
+                                     bool streamed)
+      : elements(elements),
+        hidden(hidden),
+        walk(walk),
+        aligned(aligned),
+        streamed(streamed),
+        first(find(0)) {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       first.element[k] = early(first.element[k]), first.column[k] = early(first.column[k]);
@@ -70,14 +77,14 @@ class Message {
     Packs packs;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      packs.at[k] = wb::load_pack(from + tile.element[k], tile.count[k], aligned);
+      packs.at[k] = wb::load_pack(from + tile.element[k], tile.count[k], aligned, streamed);
     return packs;
   }
 
   __device__ __forceinline__ void store(T* to, const Tile& tile, const Packs& packs) const {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      wb::store_pack(to + tile.element[k], packs.at[k], tile.count[k], aligned);
+      wb::store_pack(to + tile.element[k], packs.at[k], tile.count[k], aligned, streamed);
   }
 
  private:

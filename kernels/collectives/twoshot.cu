@@ -9,9 +9,9 @@
 __global__ void __launch_bounds__(512, 1)
     all_reduce_twoshot(wb::Launch launch, const T* x, const T* residual, const W* weight, O* out,
                        T* residual_out, float* scales, int elements, int hidden, float eps,
-                       float weight_bias, int walk, bool aligned, int ending, bool multicast,
-                       int term_packs) {
-  const Message message(elements, hidden, walk, aligned);
+                       float weight_bias, int walk, bool aligned, bool streamed, int ending,
+                       bool multicast, int term_packs) {
+  const Message message(elements, hidden, walk, aligned, streamed);
   Epilogue epilogue(message, ending, residual, weight, out, residual_out, scales, eps, weight_bias);
   x = message.early(x);
   if (walk == SMALL) launch.settle();

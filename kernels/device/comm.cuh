@@ -95,6 +95,15 @@ class Comm : public detail::Call {
     __syncthreads();  // the acquires come before the whole block's accesses
   }
 
+  // Returns once every peer is in this call, and so is done with its registered output.
+  WB_VERB void wait_for_entries(Site site = {}) const {
+    for (int peer = threadIdx.x; peer < size(); peer += blockDim.x) {
+      if (peer != rank()) wait_for_greeting(peer, site);
+      fence();  // the peer's earlier launches come before our writes to its output
+    }
+    __syncthreads();  // and before those of the whole block
+  }
+
   // ---- Verbs of one thread ----
 
   template <Order ORDER = Order::plain, class T>
@@ -102,6 +111,12 @@ class Comm : public detail::Call {
     static_assert(ORDER != Order::acquire, "a store cannot acquire");
     static_assert(ORDER == Order::plain || sizeof(T) >= 4, "an ordered store has 4, 8 or 16 bytes");
     detail::store<ORDER>(to, in_world(peer), value);
+  }
+
+  // For 4 or 16 bytes. Quicker than a branch around store, where there are several in a row.
+  template <class T>
+  WB_VERB void store_if(bool wanted, int peer, Symmetric<T> to, const T& value) const {
+    detail::store_if<Order::plain>(wanted, to, in_world(peer), value);
   }
 
   template <Order ORDER = Order::plain, class T>
@@ -134,6 +149,10 @@ class Comm : public detail::Call {
   // must be zero, as receive leaves it.
   WB_VERB void send(int peer, Symmetric<Pack> to, const Pack& pack) const {
     store<Order::relaxed>(peer, to, without_zero_words(pack));
+  }
+
+  WB_VERB void send_if(bool wanted, int peer, Symmetric<Pack> to, const Pack& pack) const {
+    detail::store_if<Order::relaxed>(wanted, to, in_world(peer), without_zero_words(pack));
   }
 
   // Each rank starts with its neighbour, so that they do not all write to one peer at once.

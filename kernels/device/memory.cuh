@@ -51,6 +51,10 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   const T held = value;  // read here, where the emulator sees it
   wb_store(place(at, owner), int(ORDER), &held);
 }
+template <Order ORDER, class T>
+WB_VERB void store_if(bool wanted, Symmetric<T> at, int owner, const T& value) {
+  if (wanted) store<ORDER>(at, owner, value);
+}
 WB_VERB void clear_received(Symmetric<Pack> at, int owner) { wb_clear_received(place(at, owner)); }
 WB_VERB void multicast(Symmetric<Pack> at, int ranks, const Pack& pack) {
   if (!at.window->multicast) wb_trap("multicasts in a world without multicast");
@@ -142,6 +146,30 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
   store_to<ORDER>(at.window->base[owner] + at.offset, value);
 }
 
+// Without a branch, so that the addresses of several are worked out side by side.
+template <Order ORDER, class T>
+WB_VERB void store_if(bool wanted, Symmetric<T> at, int owner, const T& value) {
+  static_assert(ORDER == Order::plain ? sizeof(T) == 4 || sizeof(T) == 16
+                                      : ORDER == Order::relaxed && sizeof(T) == 16);
+  const u64 to = at.window->base[owner] + at.offset;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%1], %0; }" ::"r"(
+                     bit_cast<u32>(value)),
+                 "l"(to), "r"(u32(wanted))
+                 : "memory");
+  } else {
+    const Pack pack = bit_cast<Pack>(value);
+#define WB_STORE_IF(order)                                                                        \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st" order                                \
+               ".global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(pack.word[0]),                    \
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to), "r"(u32(wanted)) \
+               : "memory")
+    if constexpr (ORDER == Order::plain) WB_STORE_IF("");
+    else WB_STORE_IF(".relaxed.sys");
+#undef WB_STORE_IF
+  }
+}
+
 // Zeroes a pack that this thread has just seen arrive. Coherence puts this after the sender's
 // store.
 WB_VERB void clear_received(Symmetric<Pack> at, int) { store_pack(at.here, Pack{}); }
@@ -174,13 +202,6 @@ WB_VERB void fence() {
   __threadfence_system();
 #else
   asm volatile("fence.acq_rel.sys;" ::: "memory");
-#endif
-}
-
-// Starts fetching part of a tensor into L2. It orders nothing, and the thread does not wait.
-WB_VERB void prefetch(const void* from) {
-#ifndef WB_EMULATED
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 #endif
 }
 

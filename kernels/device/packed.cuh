@@ -87,13 +87,45 @@ WB_VERB Pack to_pack(const Floats<T>& floats) {
   return pack;
 }
 
+// Element by element, rounded once.
+template <class T>
+WB_VERB Pack add_packs(const Pack& a, const Pack& b) {
+  Floats<T> sum = to_floats<T>(a);
+  const Floats<T> term = to_floats<T>(b);
+#pragma unroll
+  for (int e = 0; e < PER_PACK<T>; ++e) sum.at[e] += term.at[e];
+  return to_pack(sum);
+}
+
+// A whole pack of a tensor, spelled out since the compiler often splits a copy into words. What is
+// `streamed` is not needed again soon, and is the first to leave L2.
+WB_VERB Pack read_pack(const void* from, bool streamed = false) {
+#ifdef WB_EMULATED
+  return *static_cast<const Pack*>(from);
+#else
+  const uint4* const at = static_cast<const uint4*>(from);
+  const uint4 words = streamed ? __ldcs(at) : *at;
+  return {words.x, words.y, words.z, words.w};
+#endif
+}
+
+WB_VERB void write_pack(void* to, const Pack& pack, bool streamed = false) {
+#ifdef WB_EMULATED
+  *static_cast<Pack*>(to) = pack;
+#else
+  const uint4 words{pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
+  if (streamed) __stcs(static_cast<uint4*>(to), words);
+  else __stwb(static_cast<uint4*>(to), words);
+#endif
+}
+
 // The first `count` elements at `from`, padded with zeros. `whole` promises that a pack is either
 // all there, at an aligned address, or not there at all. T has 1, 2 or 4 bytes.
 template <class T>
-WB_VERB Pack load_pack(const T* from, int count, bool whole) {
+WB_VERB Pack load_pack(const T* from, int count, bool whole, bool streamed = false) {
   Pack pack = {};
   if (whole) {
-    if (count > 0) pack = *reinterpret_cast<const Pack*>(from);
+    if (count > 0) pack = read_pack(from, streamed);
     return pack;
   }
   const auto* bits = reinterpret_cast<const typename detail::Unsigned<sizeof(T)>::type*>(from);
@@ -104,9 +136,9 @@ WB_VERB Pack load_pack(const T* from, int count, bool whole) {
 }
 
 template <class T>
-WB_VERB void store_pack(T* to, const Pack& pack, int count, bool whole) {
+WB_VERB void store_pack(T* to, const Pack& pack, int count, bool whole, bool streamed = false) {
   if (whole) {
-    if (count > 0) *reinterpret_cast<Pack*>(to) = pack;
+    if (count > 0) write_pack(to, pack, streamed);
     return;
   }
   auto* bits = reinterpret_cast<typename detail::Unsigned<sizeof(T)>::type*>(to);

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.bench.launches import recording
 
 KEY = 0x7FA57FA4  # kernels/collectives/escape.cuh
 AWKWARD = torch.tensor([0, 1, -1, -(2**31), KEY, KEY + 1, KEY + 2, KEY - 1], dtype=torch.int32)
@@ -99,6 +100,37 @@ def test_the_rank_axis_may_be_anywhere(backend, axis, in_steps):
         for own, parts, logs in zip(fused, *got, strict=True):
             exact = (parts.double() * logs.double().softmax(axis)[..., None]).sum(axis)
             torch.testing.assert_close(own, exact.half())
+
+
+@pytest.mark.parametrize(("ranks", "pad"), [(2, 0), (3, 8)])
+def test_peers_write_straight_into_a_registered_output(backend, ranks, pad):
+    with wb.World(ranks, backend=backend) as world:
+        most = 20_000 if backend == "cuda" else 500
+        whole = world.empty((most + 1, ranks, 128 + pad), torch.bfloat16)
+        for seed, entries in enumerate([most, 3, most - 7]):
+            sent = fields(world, entries, dim=128, seed=seed)
+            for own in whole:
+                own.fill_(7)
+            out = [own[1 : entries + 1, :, :128] for own in whole]
+            with recording(world) as calls:
+                got = wb.helix_all_to_all(world, *sent, out=(out, None))
+            assert (calls[0].registered is not None) == (entries > 3)
+            assert_exchanged(sent, got)
+            for own in whole:
+                assert all(
+                    (rest == 7).all() for rest in (own[0], own[entries + 1 :], own[..., 128:])
+                )
+
+
+@pytest.mark.gpu
+def test_a_long_merge_that_wants_no_lse_writes_none():
+    """A miscompiled null pointer made some of these calls write to a stray address."""
+    with wb.World(4, backend="cuda") as world:
+        o = [torch.randn(1024, 4, 8, 128, device=d).bfloat16() for d in world.devices]
+        stats = [1 + torch.rand(1024, 4, 8, 2, device=d) for d in world.devices]
+        first = wb.helix_merge(world, *wb.helix_all_to_all(world, o, stats, rank_dim=1), rank_dim=1)
+        for _ in range(200):
+            assert all(map(torch.equal, wb.helix_reduce(world, o, stats, rank_dim=1), first))
 
 
 def test_both_fields_may_share_padded_rows(backend):

@@ -103,9 +103,8 @@ def _measure(
     steps: dict[str, Callable[[], Tensor]] = {}
     for mode in modes:
         sizes: Row = {"max_requests": len(tokens), "max_length": tokens.shape[1]}
-        # An exchange works on buffers of its full size, so it is sized for decoding. Helix keeps
-        # clear of the large steps that faulted on a GPU (docs/layers.md).
-        most = max(len(tokens), 64) if mode in ("expert", "helix") else 1024
+        # An exchange works on buffers of its full size, so it is sized for decoding.
+        most = max(len(tokens), 64) if mode == "expert" else 1024
         decoder = Decoder(world, network, parallel=mode, max_tokens=most, **sizes)
         decoder.hidden_states(tokens[:, :-1])
         inputs = decoder.requests.step(tokens[:, -1:].tolist(), static=True)

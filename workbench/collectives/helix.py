@@ -15,9 +15,11 @@ from workbench.collectives import helix_plan
 from workbench.collectives.helix_fields import Field, Layout
 from workbench.collectives.movement import all_to_all
 from workbench.runtime import overlap
+from workbench.runtime.backend import Window
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.registered import find_registration
 from workbench.runtime.repeat import repeatable
 from workbench.runtime.tensors import Tensors, like_input, output, require_choice, require_integer
 
@@ -59,7 +61,8 @@ def helix_all_to_all(
     """Move the bits of both fields, so that `out[r][e, p] == in[p][e, r]`. Gives `(o, stats)`.
 
     `softmax_stats` is float32 `[..., ranks, n]` with an even n, or `[..., ranks]`. A channel is a
-    lane between two ranks, and takes a block on each; 0 chooses how many.
+    lane between two ranks, and takes a block on each; 0 chooses how many. If the `o` of `out`
+    is from `group.empty`, peers write large calls straight into it.
     """
     layout, o = fields.partial_outputs(
         require_group(group), "partial_o", partial_o, rank_dim, group.size
@@ -78,11 +81,15 @@ def helix_all_to_all(
 
     all_fields = o, stats, *targets
     if group.world.maps_memory:
-        problem = layout, o.tensors[0].dtype, stats.row_bytes // 4, channels, kernel
+        alike = len(set(targets[0].strides)) == 1
+        found = find_registration(group.world, targets[0].tensors) if alike else None
+        place = found and helix_plan.Place(found.number, found.offset, targets[0].strides[0])
+        problem = layout, o.tensors[0].dtype, stats.row_bytes // 4, channels, place, kernel
         planned = group.planned(
             ("helix_all_to_all", problem), lambda: helix_plan.plan_exchange(group, *problem)
         )
-        launch = partial(_launch, planned, all_fields)
+        window = found.window if found and planned.direct else None
+        launch = partial(_launch, planned, all_fields, registered=window)
     else:
         launch = partial(_exchange_unmapped, group, layout, all_fields)
     result = Exchanged(*(like_input(field.tensors, partial_o) for field in targets))
@@ -188,9 +195,14 @@ def _merge_outputs(
     return targets[0], lse, result
 
 
-def _launch(planned: helix_plan.Planned, all_fields: tuple[Field, ...], *more: Any) -> None:
-    tensors = (field.tensors for field in all_fields)
-    planned.plan.launch(*tensors, *more, fields.packed_strides(all_fields), *planned.arguments)
+def _launch(
+    planned: helix_plan.Planned,
+    all_fields: tuple[Field, ...],
+    *more: Any,
+    registered: Window | None = None,
+) -> None:
+    tensors, strides = (field.tensors for field in all_fields), fields.packed_strides(all_fields)
+    planned.plan.launch(*tensors, *more, strides, *planned.arguments, registered=registered)
 
 
 def _exchange_unmapped(group: Group, layout: Layout, all_fields: tuple[Field, ...]) -> None:

@@ -21,6 +21,8 @@ STATS_KINDS = ("max_sum", "lse", "lse2")  # as kernels/collectives/helix_softmax
 MAX_PACKS = 2**28  # for a peer; the kernels count their words in 32 bits
 _MOST_BYTES = {"sentinel": 10 << 20, "staging": 19 << 20}
 _DEPTH = 4  # kernels/collectives/helix_trade.cuh
+_SMALL, _SINGLE, _STEPS, _STREAMED = range(4)  # the same
+_STREAMED_BYTES = 48 << 10  # of input, for a multiprocessor
 _THREADS = 512
 EXCHANGE_KERNELS = ("helix_small", "helix_exchange")
 
@@ -28,6 +30,15 @@ EXCHANGE_KERNELS = ("helix_small", "helix_exchange")
 class Planned(NamedTuple):
     plan: Plan
     arguments: tuple[Any, ...]  # those after the strides
+    direct: bool = False
+
+
+class Place(NamedTuple):
+    """Where a registered output lies on every rank."""
+
+    registration: int
+    offset: int
+    strides: tuple[int, int, int]
 
 
 class Tiling(NamedTuple):
@@ -119,8 +130,14 @@ def _rows(layout: Layout) -> dict[str, int]:
     return {"nested": layout.nested, "row_packs": layout.dim // 8}
 
 
-def _tiles(tiling: Tiling) -> dict[str, int]:
-    return {"lanes": tiling.lanes, "depth": tiling.depth, "single": tiling.single}
+def _tiles(group: Group, tiling: Tiling) -> dict[str, int]:
+    multiprocessors = group.budget().multiprocessors
+    if tiling.single:
+        pace = _SMALL if tiling.channels <= multiprocessors else _SINGLE
+    else:
+        packs = tiling.steps * tiling.channels * group.size * tiling.lanes * tiling.depth
+        pace = _STREAMED if 16 * packs >= _STREAMED_BYTES * multiprocessors else _STEPS
+    return {"lanes": tiling.lanes, "depth": tiling.depth, "pace": pace}
 
 
 def _small_grid(group: Group, packs: int) -> tuple[int, int] | None:
@@ -144,6 +161,7 @@ def plan_exchange(
     dtype: torch.dtype,
     stats_words: int,
     channels: int,
+    place: Place | None,
     edited: Kernel | None,
 ) -> Planned:
     if channels == 0:
@@ -170,10 +188,15 @@ def plan_exchange(
     tiling = _tile(
         group, layout.entries * longer, channels, lambda tile: ceil_div(tile * stats_packs, longer)
     )
-    constants = _rows(layout) | _tiles(tiling) | {"stats_words": stats_words}
+    # A single step is over before a greeting and a fence would be.
+    place = None if tiling.single else place
+    constants = _rows(layout) | _tiles(group, tiling) | {"stats_words": stats_words}
+    constants["direct"] = place is not None
+    details += f", into {place}" * (place is not None)
     variant = kernel.variant(group, tiling.lanes * group.size, constants=constants, list_words=12)
     plan = _plan(kernel, group, variant, tiling.channels, tiling.single, details)
-    return Planned(plan, (*sizes, tiling.stats_lanes, tiling.steps, *constants.values()))
+    counts = tiling.stats_lanes, tiling.steps, place.offset if place else 0
+    return Planned(plan, (*sizes, *counts, *constants.values()), place is not None)
 
 
 def _unit_words(words: int, threads: int) -> int:
@@ -192,7 +215,7 @@ def plan_reduce(
 
     tiling = _tile(group, layout.entries * row, 0, entries_touched)
     tile, threads = tiling.lanes * tiling.depth, tiling.lanes * group.size
-    constants = _rows(layout) | _tiles(tiling) | {"stats_lanes": tiling.stats_lanes}
+    constants = _rows(layout) | _tiles(group, tiling) | {"stats_lanes": tiling.stats_lanes}
     constants |= {"kind": STATS_KINDS.index(kind), "words": _unit_words(4 * tile, threads)}
     kernel = builtin_or_edit("helix_reduce", edited)
     shared_bytes = group.size * (16 * tile + 8 * tiling.stats_lanes)

@@ -12,7 +12,9 @@ from workbench.runtime.backend import Budget
 from workbench.runtime.tensors import ceil_div
 
 PACK_BYTES = 16
-STAGED_BYTES = 80 << 10  # for a multiprocessor; beyond it, buffers that hold all fall out of L2
+# Of a message, for each multiprocessor. From the first on, its tensors push the buffer out of L2.
+# From the second, divided by the rank count, a buffer for all of it no longer fits there.
+STREAMED_BYTES, STAGED_BYTES = 24 << 10, 320 << 10
 RUN = 32  # packs that a warp moves at once
 
 
@@ -46,11 +48,19 @@ def staging_bytes(config: Config, ranks: int, blocks: int) -> int:
     return 2 * blocks * 4 * runs * RUN * PACK_BYTES
 
 
-def choose_algorithm(ranks: int, packs: int, fused: bool, budget: Budget) -> str:
+def wants_staging(ranks: int, packs: int, budget: Budget) -> bool:
+    """For the fused call. With two ranks it would gain little, and take more hops."""
+    return ranks > 2 and packs * PACK_BYTES * min(ranks, 8) >= STAGED_BYTES * budget.multiprocessors
+
+
+def choose_algorithm(ranks: int, packs: int) -> str:
     """One-shot, until its extra bytes, summed over ranks, cost more than two-shot's extra hop."""
-    if fused and ranks > 1 and packs * PACK_BYTES >= STAGED_BYTES * budget.multiprocessors:
-        return "staged"
     return "oneshot" if packs * PACK_BYTES * (ranks - 1) * (ranks - 2) <= 2 << 20 else "twoshot"
+
+
+def is_streamed(packs: int, budget: Budget) -> bool:
+    """Whether the tensors would push the buffer out of L2."""
+    return packs * PACK_BYTES >= STREAMED_BYTES * budget.multiprocessors
 
 
 def is_small(config: Config, blocks: int, budget: Budget) -> bool:
@@ -71,18 +81,25 @@ def for_rows(algorithm: str, ranks: int, rows: int, row_packs: int, budget: Budg
         packs = 2 if each > most // 2 else 1
         threads = _whole_warps(ceil_div(each, packs), budget)
         return Config(algorithm, packs, threads, cluster, 2 * blocks // cluster)
-    # Many rows, few peers: two narrow blocks on a multiprocessor cover for each other's waits.
-    few_peers = ranks <= 2 or (ranks <= 4 and rows <= 2 * blocks)
-    if rows > blocks and few_peers and 8 * RUN <= most < row_packs <= 2 * most:
-        return Config(algorithm, 4, _whole_warps(ceil_div(row_packs, 4), budget), 1, 2 * blocks)
-    # One multiprocessor's loads and stores limit a block, so spread a row while some are idle.
-    block_packs = most if algorithm == "twoshot" else most // 2 if ranks <= 2 else most // 4
-    spread = min(ceil_div(row_packs, block_packs), blocks // rows)
-    cluster = min(max(spread, ceil_div(row_packs, 2 * most)), budget.cluster, blocks)
+    # As few packs a thread as leave room for the next launch to start early.
+    half = blocks * most // 2
+    packs = next((held for held in (1, 2, 4) if rows * row_packs <= held * half), 0)
+    if not packs:  # narrow blocks, while two on a multiprocessor hold all rows
+        packs = 4 if rows <= 2 * blocks or ranks <= 2 else 2
+        width = most // 2 if packs == 4 else most
+    elif packs > 1:
+        width = most // 2
+    elif 2 * rows * row_packs > half:  # large clusters leave multiprocessors unused
+        width = most
+    else:  # one multiprocessor's loads and stores limit a block, the more so with many peers
+        width = most // 2 if ranks <= 2 else most // 4
+    cluster = min(ceil_div(row_packs, packs * max(width, RUN)), budget.cluster, blocks)
     each = ceil_div(row_packs, cluster)
-    packs = 2 if each > (most // 2 if algorithm == "twoshot" else most) else 1
+    while packs > 1 and each <= packs * RUN // 2:  # short rows would leave packs idle
+        packs //= 2
+    packs = max(packs, 2) if each > most else packs
     threads = _whole_warps(ceil_div(each, packs), budget)
-    return Config(algorithm, packs, threads, cluster, blocks // cluster)
+    return Config(algorithm, packs, threads, cluster, blocks * min(most // threads, 4) // cluster)
 
 
 def for_flat(algorithm: str, packs: int, budget: Budget) -> Config:

@@ -75,10 +75,7 @@ def plan_pieces(group: Group, problem: Problem) -> list[Piece]:
     algorithm = chosen.get("algorithm", problem.algorithm)
     layout = Config(**chosen) if "threads" in chosen else None
     if algorithm == "auto":
-        fused = problem.hidden is not None
-        algorithm = sum_config.choose_algorithm(
-            group.size, units * unit_packs, fused, group.budget()
-        )
+        algorithm = _default_algorithm(group, problem, units * unit_packs)
 
     most = _most_units(group, problem, algorithm, unit_packs)
     if most == 0 and units:
@@ -91,6 +88,19 @@ def plan_pieces(group: Group, problem: Problem) -> list[Piece]:
         _plan_piece(group, problem, algorithm, start, min(step, problem.elements - start), layout)
         for start in range(0, max(problem.elements, 1), step)
     ]
+
+
+def _multicasts(group: Group) -> bool:
+    """The multicast address reaches the whole world."""
+    return bool(group.header.multicast) and group.size == group.world.size
+
+
+def _default_algorithm(group: Group, problem: Problem, packs: int) -> str:
+    # Staging has no multicast, and would put more on the wire than two-shot does with it.
+    may_stage = problem.hidden is not None and not _multicasts(group)
+    if may_stage and sum_config.wants_staging(group.size, packs, group.budget()):
+        return "staged"
+    return sum_config.choose_algorithm(group.size, packs)
 
 
 def _most_units(group: Group, problem: Problem, algorithm: str, unit_packs: int) -> int:
@@ -144,11 +154,12 @@ class _Grid:
         walk = one_tile if rows <= self.clusters else ONE_TILE_A_ROW
         self.walk = WIDE_ROWS if row_packs > config.tile_packs else walk
         self.fused = problem.hidden is not None
-        # The multicast address reaches the whole world.
-        self.multicast = bool(group.header.multicast) and group.size == group.world.size
+        self.multicast = _multicasts(group)
         self.kernel = problem.kernel or Kernel.builtin(KERNELS[config.algorithm])
         self.ending = problem.scaling if self.fused else SUMS
-        constants = {"walk": self.walk, "ending": self.ending, "multicast": self.multicast}
+        self.streamed = sum_config.is_streamed(self.packs, group.budget())
+        constants = {"walk": self.walk, "streamed": self.streamed, "ending": self.ending}
+        constants["multicast"] = self.multicast
         types = {"T": problem.dtype, "W": problem.weight_dtype}
         types["O"] = torch.float8_e4m3fn if self.ending > NORM else problem.dtype
         # Other processes may have other alignments. All compile both, and agree on the grid.
@@ -194,7 +205,7 @@ def _plan_piece(
 ) -> Piece:
     grid = _choose_grid(group, problem, algorithm, elements, layout)
     size = f"{problem.elements} elements" + (f" in rows of {grid.hidden}" if grid.fused else "")
-    trailing: tuple[int, ...] = grid.walk, problem.aligned, grid.ending
+    trailing: tuple[int, ...] = grid.walk, problem.aligned, grid.streamed, grid.ending
     details = f"{size}, {dtype_name(problem.dtype)}, {algorithm}"
     if algorithm == "staged":
         name, nbytes = "staging", sum_config.staging_bytes(grid.config, group.size, grid.blocks)

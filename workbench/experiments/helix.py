@@ -121,7 +121,12 @@ EXPERIMENTS = (
         # The inputs, the outputs, and all but a rank's own part written and read once.
         floor_bytes=lambda point: (4 * point["ranks"] - 2) * _message_bytes(point),
         operation=_exchange,
-        contenders=(ours("workbench"), flashinfer_helix.EXCHANGE, plain_torch(_torch_exchange)),
+        contenders=(
+            ours("workbench"),
+            ours("workbench/registered", registered=True),
+            flashinfer_helix.EXCHANGE,
+            plain_torch(_torch_exchange),
+        ),
         kernels=EXCHANGE_KERNELS,
         configurations=_channel_counts,
         options=lambda point, local_ranks: CHANNELS.unless_default(point),
