@@ -40,7 +40,7 @@ struct CombineNorm {
       if (shared) from_shared = shared[row + pack];
       if (residual) from_residual = residual[row + pack];
       if (is_last) gains = load_gains(pack);
-      z = add(add(add_up(), from_shared), from_residual);
+      z = wb::add_packs<T>(wb::add_packs<T>(add_up(), from_shared), from_residual);
       residual_out[row + pack] = z;
     }
     const wb::Floats<T> values = wb::to_floats<T>(z);
@@ -62,14 +62,6 @@ struct CombineNorm {
   __device__ __forceinline__ Gains load_gains(int pack) const {
     if (wide_weight) return {weight[2 * pack], weight[2 * pack + 1]};
     return {weight[pack], Pack{}};
-  }
-
-  __device__ __forceinline__ static Pack add(const Pack& a, const Pack& b) {
-    wb::Floats<T> sum = wb::to_floats<T>(a);
-    const wb::Floats<T> term = wb::to_floats<T>(b);
-#pragma unroll
-    for (int e = 0; e < wb::PER_PACK<T>; ++e) sum.at[e] += term.at[e];
-    return wb::to_pack(sum);
   }
 
   __device__ __forceinline__ Pack normalise(const Pack& z, const Gains& gains, float scale) const {

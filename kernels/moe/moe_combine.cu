@@ -1,14 +1,13 @@
 // MoE combine: every rank sends its part of a token home, where the parts are added in rank order.
 //
-// A unit is 32 packs of a token, and a warp adds up one in each step. A small exchange's parts are
-// their own flag, and their reader empties the places again; (unit, home) pairs are dealt out to
-// all warps to send. A large one is `fenced`, which saves those writes: a warp sends the unit that
-// it will add, and blocks meet in between. Places are next written after a dispatch that has met
-// us.
+// A unit is 32 packs of a token. In each step a warp sends one unit to all its homes, and later
+// adds up the same unit of its own rank. A small exchange's parts are their own flag, and their
+// reader empties the places again. A large one is `fenced`, which saves those writes: blocks meet
+// in between. Places are next written after a dispatch that has met us.
 #include "moe/combine_norm.cuh"
 #include "moe/slot.cuh"
 
-constexpr int BATCH = 8;
+constexpr int BATCH = WB_RANKS < 8 ? WB_RANKS : 8, PER_LANE = (WB_RANKS + 31) / 32;
 
 // Adds the weighted outputs of a row's experts on this rank. Lane k has the place of its k-th
 // expert or -1, and `first` is the output at the first place.
@@ -28,104 +27,131 @@ __device__ __forceinline__ Pack weighted_sum(const Pack* y, long packs, const fl
   return wb::to_pack(sum);
 }
 
+// What a warp must know of a token. Each lane has it for every 32nd rank.
+struct Route {
+  int token, pack;
+  wb::u64 chunk[PER_LANE];
+  int count[PER_LANE];
+  wb::u32 going[PER_LANE];
+};
+
 // `targets`, `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the
 // slot's values. With a `norm_depth` the sums go through the norm, and a token's units are padded
 // to that many for each warp of a cluster. WB_RESIDENT blocks must fit on a multiprocessor.
+// Without `fixed_steps`, the ranks' token counts say how many steps there are.
 __global__ void __launch_bounds__(256, WB_RESIDENT)
     moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u32* targets,
                 const wb::u64* chunks, const int* counts, const int* places, const float* weights,
                 const Pack* shared, const Pack* residual, const Pack* weight, Pack* residual_out,
                 float eps, float weight_bias, long returns, int tokens, bool in_slot,
                 int max_tokens, int packs, unsigned token_units, int top_k, bool by_expert,
-                int pairs, bool fenced, bool single, int halves, int norm_depth, bool wide_weight) {
-  const int size = launch.size(), rank = launch.rank(), lane = threadIdx.x % 32;
+                int fixed_steps, bool small, bool fenced, int halves, int norm_depth,
+                bool wide_weight) {
+  const int size = launch.size(), lane = threadIdx.x % 32;
   const int warps = gridDim.x * blockDim.x / 32,
             warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
   const bool keeps_own = !by_expert && halves == (SEND | RECEIVE);
   CombineNorm norm{shared,    residual,    weight,      out,   residual_out,
                    eps,       weight_bias, wide_weight, packs, int(token_units),
                    norm_depth};
+  const auto find = [&](int step) WB_LAMBDA {
+    const unsigned unit = norm.unit_of(step, warp, warps);
+    return Route{int(unit / token_units), int(unit % token_units * 32 + lane)};
+  };
+  Route first = find(0);
+  if (small) {
+    first.token = wb::settled(first.token), first.pack = wb::settled(first.pack);
+    y = wb::settled(y), chunks = wb::settled(chunks);
+    counts = wb::settled(counts), targets = wb::settled(targets);
+    if (norm_depth) norm.cluster_sum.settle();
+    launch.settle();
+  }
+  const auto look_up = [&](Route route) WB_LAMBDA {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      const unsigned peer = min(32 * i + route.pack % 32u, size - 1u);
+      const unsigned at =
+          max_tokens <= 32 ? peer : min(route.token, max_tokens - 1) / 32u * size + peer;
+      route.chunk[i] = chunks[at], route.count[i] = counts[size + peer],
+      route.going[i] = targets[at];
+    }
+    return route;
+  };
 
   launch.wait_for_predecessor();  // earlier launches are done with the tensors and the epoch
   launch.release_successor();
   wb::phase("send");
+  first = look_up(first);
   wb::Comm comm = launch.enter();
-  const auto place_of = [&](int source, int token, int pack) WB_LAMBDA {
+  const int rank = comm.rank();
+  const auto place_of = [&](int source, const Route& route) WB_LAMBDA {
     return (comm.registered<char>() + returns).as<Pack>() +
-           ((long(source) * max_tokens + token) * packs + pack);
+           (long(route.token) * packs + route.pack) + long(source) * max_tokens * packs;
   };
-  // The row here that holds a token of `home`, or -1.
-  const auto row_of = [&](int home, int token) WB_LAMBDA {
-    // No branch, so that a batch's loads are in flight together.
-    const wb::u64 chunk = chunks[min(token, max_tokens - 1) / 32 * size + home];
-    const int row = Chunk{wb::u32(chunk), int(chunk >> 32)}.row_of(token);
-    return (row >= 0) & (token < counts[size + home]) ? home * max_tokens + row : -1;
+  // The row here that holds the token of `home`, or -1. The whole warp asks about one home.
+  const auto row_of = [&](int home, const Route& route) WB_LAMBDA {
+    const int i = PER_LANE > 1 && home >= 32;
+    const wb::u64 chunk = i ? route.chunk[PER_LANE - 1] : route.chunk[0];
+    const int count = i ? route.count[PER_LANE - 1] : route.count[0];
+    const int row = Chunk{wb::u32(chunk), int(chunk >> 32)}.row_of(route.token);
+    const int own =
+        (row >= 0) & (route.token < count) ? (32 * i + route.pack % 32u) * max_tokens + row : -1;
+    return __shfl_sync(~0u, own, home % 32u);
   };
 
-  const auto send = [&](int step) WB_LAMBDA {
-    for (int base = 0; base < pairs; base += BATCH) {
-      int home[BATCH], token[BATCH], pack[BATCH], row[BATCH], place[BATCH];
-      Pack held[BATCH];
+  const auto send = [&](const Route& route) WB_LAMBDA {
+    const int homes = size - keeps_own;
+    const bool in_row = route.pack < packs;
+    for (int base = 0; base < homes; base += BATCH) {
+      int row[BATCH], place[BATCH];
+      Pack held[BATCH] = {};
+      const auto home = [&](int i) WB_LAMBDA { return int(unsigned(rank + 1 + base + i) % size); };
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const unsigned pair = (step * size + base + i) * warps + warp;
-        const unsigned unit = fenced ? norm.unit_of(step, warp, warps) : pair / size;
-        home[i] = fenced ? unsigned(rank + 1 + base + i) % size : pair % size;
-        token[i] = unit / token_units;
-        pack[i] = unit % token_units * 32 + lane;
-        row[i] = base + i < pairs ? row_of(home[i], token[i]) : -1;
-        if (keeps_own && home[i] == rank) row[i] = -1;
-      }
+      for (int i = 0; i < BATCH; ++i) row[i] = base + i < homes ? row_of(home(i), route) : -1;
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         place[i] = by_expert && row[i] >= 0 && lane < top_k ? places[row[i] * top_k + lane] : -1;
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (row[i] < 0) continue;
-        const long at =
+        const int at =
             by_expert ? __shfl_sync(~0u, place[i], __ffs(__ballot_sync(~0u, place[i] >= 0)) - 1)
                       : row[i];
-        if (pack[i] < packs && at >= 0) held[i] = y[at * packs + pack[i]];
+        if (in_row && at >= 0) held[i] = wb::read_pack(y + route.pack + long(at) * packs);
       }
       // A home that has these rows back may overwrite them with its next dispatch.
       if (in_slot) wb::stores_depend_on_loads();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        if (row[i] < 0) continue;
-        if (by_expert)
-          held[i] = weighted_sum(y + pack[i], packs, weights, place[i], held[i], pack[i] < packs);
-        if (pack[i] >= packs) continue;
-        if (fenced) comm.store(home[i], place_of(rank, token[i], pack[i]), held[i]);
-        else comm.send(home[i], place_of(rank, token[i], pack[i]), held[i]);
+        if (base + i >= homes) continue;
+        if (by_expert && row[i] >= 0)
+          held[i] = weighted_sum(y + route.pack, packs, weights, place[i], held[i], in_row);
+        const bool goes = in_row && row[i] >= 0;
+        if (fenced) comm.store_if(goes, home(i), place_of(rank, route), held[i]);
+        else comm.send_if(goes, home(i), place_of(rank, route), held[i]);
       }
     }
   };
 
-  const auto add_up = [&](int token, int pack) WB_LAMBDA {
-    const long own_row = keeps_own ? row_of(rank, token) : -1;
+  // `senders` has a bit for each rank with a part of the token.
+  const auto add_up = [&](const Route& route, wb::u64 senders, int own_row) WB_LAMBDA {
     Pack own = {};
-    if (own_row >= 0) own = y[own_row * packs + pack];
+    if (own_row >= 0) own = wb::read_pack(y + route.pack + long(own_row) * packs);
+    if (keeps_own) senders &= ~(1ull << rank);
     wb::Floats<T> sum = {};
     for (int base = 0; base < size; base += BATCH) {
-      wb::u32 going[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        going[i] = base + i < size ? targets[token / 32 * size + base + i] : 0;
-      const auto has_part = [&](int i) WB_LAMBDA { return bool(going[i] >> token % 32 & 1); };
-      const auto is_kept = [&](int i) WB_LAMBDA { return keeps_own && base + i == rank; };
-      Pack parts[BATCH];
       const auto expected = [&](int i) WB_LAMBDA {
-        return wb::Expected{has_part(i) && !is_kept(i) ? base + i : -1,
-                            place_of(base + i, token, pack)};
+        return wb::Expected{wb::u32(senders >> base) >> i & 1 ? base + i : -1,
+                            place_of(base + i, route)};
       };
+      Pack parts[BATCH] = {};  // zeros change no sum that starts from +0
       if (!fenced) comm.receive(parts, expected);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (fenced && expected(i).peer >= 0) parts[i] = comm.load(expected(i).at);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        if (!has_part(i)) continue;
-        if (is_kept(i)) parts[i] = own;
+        if (keeps_own && base + i == rank) parts[i] = own;
         const wb::Floats<T> part = wb::to_floats<T>(parts[i]);
 #pragma unroll
         for (int e = 0; e < wb::PER_PACK<T>; ++e) sum.at[e] += part.at[e];
@@ -134,28 +160,46 @@ __global__ void __launch_bounds__(256, WB_RESIDENT)
     return wb::to_pack(sum);
   };
 
-  const auto finish = [&](int step) WB_LAMBDA {
-    const unsigned unit = norm.unit_of(step, warp, warps);
-    const int token = unit / token_units, pack = unit % token_units * 32 + lane;
-    if (token >= tokens) return;
-    if (norm_depth) norm.finish(step, token, pack, [&]() WB_LAMBDA { return add_up(token, pack); });
-    else if (pack < packs) out[long(token) * packs + pack] = add_up(token, pack);
+  const auto finish = [&](int step, const Route& route) WB_LAMBDA {
+    if (route.token >= tokens) return;
+    wb::u64 senders = 0;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      const bool sends =
+          32 * i + route.pack % 32u < size && route.going[i] >> route.token % 32u & 1;
+      senders |= wb::u64(__ballot_sync(~0u, sends)) << 32 * i;
+    }
+    const int own_row = keeps_own ? row_of(rank, route) : -1;
+    const auto sum = [&]() WB_LAMBDA { return add_up(route, senders, own_row); };
+    if (norm_depth) norm.finish(step, route.token, route.pack, sum);
+    else if (route.pack < packs)
+      wb::write_pack(out + (long(route.token) * packs + route.pack), sum());
   };
 
-  // With `single` there is one step, in which a warp may have fewer `pairs` than there are ranks.
   int most_tokens = 0;
-  for (int peer = 0; !single && peer < size; ++peer)
+  for (int peer = 0; !fixed_steps && peer < size; ++peer)
     most_tokens = max(most_tokens, counts[size + peer]);
   const int depth = max(norm_depth, 1);
-  const int steps =
-      single ? 1 : wb::ceil_div<int>(most_tokens * token_units, warps * depth) * depth;
-  for (int step = 0; halves & SEND && step < steps; ++step) send(step);
+  const int steps = fixed_steps
+                        ? fixed_steps
+                        : wb::ceil_div<int>(most_tokens * token_units, warps * depth) * depth;
+  // A step's route is looked up during the step before.
+  const auto each_step = [&](auto work) WB_LAMBDA {
+    Route next = first;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Route route = next;
+      if (step + 1 < steps) next = look_up(find(step + 1));
+      work(step, route);
+    }
+  };
+  if (halves & SEND) each_step([&](int, const Route& route) WB_LAMBDA { send(route); });
   comm.greet();
   if (halves & RECEIVE) {
     if (fenced)
       comm.meet();  // what the peers' blocks of this index sent, now or before, has landed
     wb::phase("add");
-    for (int step = 0; step < steps; ++step) finish(step);
+    each_step(finish);
   }
   wb::phase("leave");
   comm.leave();  // no peer gets two calls ahead

@@ -4,18 +4,7 @@
 // timing. A peer writes the slot again only after its combine has heard from us, by when our
 // experts are done with it. What that combine needs of the slot is copied out here, for the same
 // reason.
-#include "device/quantize.cuh"
-#include "moe/slot.cuh"
-
-constexpr int DEPTH = 4;                      // the most packs that a lane loads for a run
-constexpr int SCALED_LANES = 128 / 16;        // the lanes whose FP8 values share a scale
-constexpr float LEAST_MAGNITUDE = 0x1p-100f;  // keeps the scale of a group of zeros finite
-
-// A warp's piece of a token: `depth` packs of the wire for each lane.
-struct Run {
-  int token, first;
-  Pack held[DEPTH];
-};
+#include "moe/payload.cuh"
 
 // A choice of a token, for one peer.
 struct Choice {
@@ -23,30 +12,8 @@ struct Choice {
   float weight;
 };
 
-// Turns the packs that hold 16 values into one of FP8, and gives its scale.
-__device__ __forceinline__ float quantize_pack(const Pack* from, Pack& to) {
-  wb::Floats<wb::Fp8> values;
-  float largest = LEAST_MAGNITUDE;
-#pragma unroll
-  for (int i = 0; i < sizeof(T); ++i) {
-    const wb::Floats<T> part = wb::to_floats<T>(from[i]);
-#pragma unroll
-    for (int e = 0; e < wb::PER_PACK<T>; ++e)
-      largest = fmaxf(largest, fabsf(values.at[i * wb::PER_PACK<T> + e] = part.at[e]));
-  }
-#pragma unroll
-  for (int distance = 1; distance < SCALED_LANES; distance *= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
-  const float factor = wb::FP8_MAX / largest;
-#pragma unroll
-  for (int e = 0; e < 16; ++e) values.at[e] *= factor;
-  to = wb::to_pack(values);
-  return largest * (1.f / wb::FP8_MAX);
-}
-
 // `targets` gets which tokens go to each rank, and `chunks_here` which came. `counts` gets three
-// rows: tokens received from each rank, tokens that it has, and tokens sent to it. `packs` is the
-// length of a row of values on the wire.
+// rows: tokens received from each rank, tokens that it has, and tokens sent to it.
 __global__ void __launch_bounds__(256, 4)
     moe_dispatch(wb::Launch launch, const Pack* x, const char* scales, const int* ids,
                  const float* weights, wb::u32* targets, Chunk* chunks_here, int* counts,
@@ -56,19 +23,14 @@ __global__ void __launch_bounds__(256, 4)
   extern __shared__ Chunk chunks[];  // [chunk of tokens][rank]
   const int size = launch.size(), rank = launch.rank();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int pieces = wb::ceil_div(packs, 32 * depth), loads = quantize ? sizeof(T) : 1;
-  const int runs = halves & SEND ? tokens * pieces : 0, chunk_count = wb::ceil_div(tokens, 32);
+  const Payload payload{x, scales, packs, scale_bytes, depth, quantize};
+  const int runs = halves & SEND ? tokens * payload.pieces() : 0,
+            chunk_count = wb::ceil_div(tokens, 32);
   const auto valid = [&](int id) WB_LAMBDA { return wb::u32(id) < wb::u32(experts); };
-  Run run;
+  Payload::Run run;
   const auto load = [&](unsigned index) WB_LAMBDA {
-    run.token = index / pieces, run.first = index % pieces * 32 * depth + lane;
-#pragma unroll
-    for (int i = 0; i < DEPTH; ++i) {
-      const int pack = run.first + i / loads * 32;
-      if (i >= depth * loads) continue;
-      run.held[i] = Pack{};
-      if (pack < packs) run.held[i] = x[(long(run.token) * packs + pack) * loads + i % loads];
-    }
+    run = payload.find(index);
+    payload.load(run, payload.start_of(run));
   };
   Choice choice;
   const auto load_choice = [&](unsigned index) WB_LAMBDA {
@@ -131,32 +93,10 @@ __global__ void __launch_bounds__(256, 4)
     wb::phase("put");
     for (int index = first_run; index < runs; index += warps * gridDim.x) {
       if (index != first_run) load(index);
-      float group_scales[DEPTH];
-#pragma unroll
-      for (int d = 0; d < DEPTH / sizeof(T); ++d)
-        if (quantize && d < depth)
-          group_scales[d] = quantize_pack(run.held + d * loads, run.held[d]);
-#pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
-      for (int turn = 1; turn <= size; ++turn) {  // ranks do not all start with one peer
-        const int peer = wb::u32(rank + turn) % size;
+      payload.put(comm, run, area(VALUES), area(SCALES), [&](int peer) WB_LAMBDA {
         const int own_row = row_of(peer, run.token);
-        if (own_row < 0) continue;
-        const long row = rank * max_tokens + own_row;
-#pragma unroll
-        for (int d = 0, pack = run.first; d < DEPTH; ++d, pack += 32) {
-          if (d >= depth || pack >= packs) continue;
-          comm.store(peer, area(VALUES).as<Pack>() + (row * packs + pack), run.held[d]);
-          if (quantize && lane % SCALED_LANES == 0)
-            comm.store(peer, (area(SCALES) + row * scale_bytes).as<float>() + pack / SCALED_LANES,
-                       group_scales[d]);
-        }
-        if (quantize || scale_bytes == 0 || run.first >= 32) continue;
-        for_scale_units(wb::u64(scales), scale_bytes, [&](auto unit, int i) WB_LAMBDA {
-          using Unit = decltype(unit);
-          comm.store(peer, (area(SCALES) + row * scale_bytes).template as<Unit>() + i,
-                     reinterpret_cast<const Unit*>(scales + long(run.token) * scale_bytes)[i]);
-        });
-      }
+        return own_row < 0 ? -1 : rank * max_tokens + own_row;
+      });
     }
     for (int index = first_choice; index < choices * size; index += threads) {
       if (index != first_choice) load_choice(index);
@@ -192,14 +132,8 @@ __global__ void __launch_bounds__(256, 4)
         chunks_here[chunk * size + peer] =
             comm.load(area(CHUNKS).as<Chunk>() + (chunk * size + peer));
       if (blockIdx.x == 0 && member == 0) counts[peer] = total.x, counts[size + peer] = total.y;
-      const int unused = peer * max_tokens + total.x, end = (peer + 1) * max_tokens;
-      const int own = blockIdx.x * team + member;
-      for (int i = unused * top_k + own; i < end * top_k; i += stride) {
-        comm.store(rank, area(IDS).as<int>() + i, -1);
-        comm.store(rank, area(WEIGHTS).as<float>() + i, 0.f);
-      }
-      for (int row = unused + own; row < end; row += stride)
-        comm.store(rank, area(SOURCES).as<int>() + row, -1);
+      mark_unused(comm, area, top_k, peer * max_tokens + total.x, (peer + 1) * max_tokens,
+                  blockIdx.x * team + member, stride);
     }
   }
   wb::phase("leave");

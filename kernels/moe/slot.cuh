@@ -6,7 +6,7 @@
 
 using wb::Pack;
 
-enum Area { VALUES, SCALES, IDS, WEIGHTS, SOURCES, COUNTS, CHUNKS, RETURNS };
+enum Area { VALUES, SCALES, IDS, WEIGHTS, SOURCES, COUNTS, CHUNKS, NOTES, RETURNS };
 constexpr int SEND = 1, RECEIVE = 2;  // the halves of a call
 
 // Which of 32 neighbouring tokens go to a rank, and how many earlier ones do.

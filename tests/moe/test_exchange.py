@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.bench.launches import recording
 from workbench.moe import reference
+from workbench.runtime.backend import Budget
 
 LAYOUTS = ["by_rank", "by_expert"]
 
@@ -75,6 +77,28 @@ def test_no_token_is_dropped_or_doubled(backend, layout, shape, max_tokens, data
         for seed in range(3):
             given = batch(world, data.draw(counts), hidden, experts, seed=seed)
             assert_round_trip(exchange, given, experts)
+
+
+@pytest.mark.parametrize(("ranks", "max_tokens", "top_k"), [(2, 100, 4), (3, 33, 1), (33, 2, 8)])
+def test_both_dispatch_kernels_fill_the_slot_alike(backend, ranks, max_tokens, top_k, monkeypatch):
+    with wb.World(ranks, backend=backend) as world:
+        if backend == "cpu":  # room for a warp for each token
+            monkeypatch.setattr(world.backend, "budget", lambda _: Budget(40, 64, 1))
+            monkeypatch.setattr(world.backend, "resident_blocks", lambda *_: 80)
+        counts = [max_tokens, *(rank * 7 % max_tokens for rank in range(1, ranks))]
+        x, ids, weights = batch(world, counts, top_k=top_k)
+        unaligned = [torch.cat([own.new_zeros(1), own.flatten()])[1:].view_as(own) for own in ids]
+        filled = []
+        for kernel in (None, wb.Kernel.builtin("moe_dispatch")):
+            exchange = make(world, max_tokens=max_tokens, top_k=top_k, kernel=kernel)
+            with recording(world) as calls:
+                sent = exchange.dispatch(x, unaligned, weights)
+            assert ("small" in calls[0].plan.operation) == (kernel is None and ranks <= 32)
+            fields = sent.x, sent.ids, sent.weights, sent.source, sent.counts, sent.send_counts
+            filled.append([own.clone() for field in fields for own in field])
+            got = exchange.combine(apply_experts(exchange, sent), sent)
+            assert all(map(torch.equal, got, wanted(x, ids, weights, 12)))
+        assert all(map(torch.equal, *filled))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -282,6 +306,32 @@ def test_a_wide_launch_does_not_crowd_out_other_ranks_streams():
         assert all(map(torch.equal, out, wide))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "tokens"), [(2, 32), (4, 64)])
+def test_unlike_kernels_that_fill_the_gpu_do_not_start_beside_each_other(ranks, tokens):
+    with wb.World(ranks, backend="cuda", timeout=2) as world:
+        wide = wb.Kernel.builtin("moe_dispatch")  # it has shared memory, and the combine has none
+        exchange = make(world, hidden=7168, max_tokens=tokens, kernel=wide)
+        given = batch(world, [tokens] * ranks, 7168)
+        sent = exchange.dispatch(*given)
+        first = exchange.combine(sent.x, sent)
+        out = [torch.zeros_like(x) for x in first]
+
+        def step():
+            with world.rank_streams():
+                for _ in range(50):
+                    sent = exchange.dispatch(*given)
+                    exchange.combine(sent.x, sent, out=out)
+
+        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        for _ in range(20):
+            graph.replay()
+        world.synchronize()
+        assert all(map(torch.equal, out, first))
+
+
 def test_limits_say_what_is_needed():
     with wb.World(2, backend="cpu") as world:
         exchange = make(world, in_flight=1)
@@ -338,7 +388,8 @@ def test_an_absent_rank_is_named_and_a_reset_recovers(backend):
         assert_round_trip(exchange, batch(world, [8] * 3, seed=1))
 
 
-def test_rows_of_another_shape_wait_for_a_combine_in_place():
+@pytest.mark.parametrize("name", ["moe_dispatch", "moe_dispatch_small"])
+def test_rows_of_another_shape_wait_for_a_combine_in_place(name):
     def calls(kernel, world):
         exchange = make(world, in_flight=1, kernel=kernel)
         x, ids, weights = batch(world, [8] * 3)
@@ -348,7 +399,7 @@ def test_rows_of_another_shape_wait_for_a_combine_in_place():
         sent = exchange.dispatch(narrow, ids, weights)
         return exchange.combine([own.new_zeros(3, 8, 64) for own in sent.x], sent)
 
-    hasty = wb.Kernel.builtin("moe_dispatch").replace("comm.meet(0);", ";")
-    assert wb.check(partial(calls, None), ranks=3, schedules=2, progress=False)
+    hasty = wb.Kernel.builtin(name).replace("comm.meet(0);", ";")
+    assert wb.check(partial(calls, wb.Kernel.builtin(name)), ranks=3, schedules=2, progress=False)
     (race, *_) = wb.check(partial(calls, hasty), ranks=3, schedules=2, progress=False).races
     assert "moe_combine.cu" in str(race) and "shared memory" not in str(race)

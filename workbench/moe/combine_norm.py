@@ -1,6 +1,5 @@
 """Checks the operands of the RMS norm that a combine may end in."""
 
-from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -26,11 +25,8 @@ class Norm(NamedTuple):
 
     def checked(self, group: Group, hidden: int, dtype: torch.dtype, tokens: list[int]) -> "Norm":
         """The same as lists over the ranks, which have `tokens`, and with a `residual_out`."""
-        for name, least in (("eps", 0.0), ("weight_bias", -tensors.FLOAT_MAX)):
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not least <= float(value) <= tensors.FLOAT_MAX:
-                kind = "a finite float32" + (" of at least 0" if least == 0 else "")
-                raise InvalidArgument(f"{name} must be {kind}, not {value!r}.")
+        eps = tensors.require_number("eps", self.eps, 0.0)
+        weight_bias = tensors.require_number("weight_bias", self.weight_bias)
         if self.weight is None:
             for name, default in self._field_defaults.items():
                 value = getattr(self, name)
@@ -45,7 +41,7 @@ class Norm(NamedTuple):
             if (value := getattr(self, name)) is not None or name == "residual_out":
                 named[name] = rows_like(group, name, value, tokens, hidden, dtype)
         require_aligned(named)
-        return Norm(**named, eps=float(self.eps), weight_bias=float(self.weight_bias))
+        return Norm(**named, eps=eps, weight_bias=weight_bias)
 
     def given(self, *names: str) -> dict[str, list[Tensor]]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}

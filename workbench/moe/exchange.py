@@ -11,7 +11,7 @@ from workbench.collectives.all_reduce import Normed
 from workbench.moe import exchange_plan, traced
 from workbench.moe.combine_norm import Norm
 from workbench.moe.exchange_plan import BOTH, RECEIVE, SEND
-from workbench.moe.gating import FLOATS, MAX_TOP_K, rows_like, token_rows
+from workbench.moe.gating import MAX_TOP_K, rows_like, token_rows
 from workbench.moe.handles import Dispatched, Pending
 from workbench.moe.payload import payload, require_aligned, require_outside
 from workbench.moe.slot import RETURNS, Format, Sizes, Slot
@@ -19,10 +19,10 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel, require_edit_of
-from workbench.runtime.tensors import Tensors, like_input, require_choice, require_integer
+from workbench.runtime.tensors import FLOATS, Tensors, like_input, require_choice, require_integer
 
 LAYOUTS = ("by_rank", "by_expert")
-KERNELS = ("moe_dispatch", "moe_combine")
+KERNELS = ("moe_dispatch", "moe_dispatch_small", "moe_combine")
 MAX_ROWS = 1 << 18  # ranks x max_tokens: a block keeps two bits for each in shared memory
 
 
@@ -67,9 +67,9 @@ class Exchange:
         if sizes.most_value_bytes % 16:
             multiple = 16 if fp8 else 16 // dtype.itemsize
             raise InvalidArgument(f"hidden must be a multiple of {multiple}, not {hidden}.")
-        self._kernels = {name: Kernel.builtin(name) for name in KERNELS}
-        if kernel is not None:
-            self._kernels[require_edit_of(kernel, KERNELS)] = kernel
+        self._dispatch_kernel, self._combine_kernel = kernel, Kernel.builtin("moe_combine")
+        if kernel is not None and require_edit_of(kernel, KERNELS) == "moe_combine":
+            self._dispatch_kernel, self._combine_kernel = None, kernel
         world = group.world
         if not world.maps_memory:
             raise Unimplemented("An exchange needs ranks that can map each other's memory.")
@@ -137,12 +137,16 @@ class Exchange:
                 f"the exchange with in_flight={len(self._slots) + 1}."
             )
         require_outside([slot], {"x": values, "ids": choices, "weights": shares})
+        quantize = sizes.fp8 and scales is None
+        if sizes.top_k % 4 == 0:  # then they are read as packs
+            choices = [own.clone() if own.data_ptr() % 16 else own for own in choices]
 
         def launch(halves: int) -> None:
-            kernel = self._kernels["moe_dispatch"]
-            problem = kernel, sizes, slot.name, wire, sizes.fp8 and scales is None, halves
+            problem = exchange_plan.Dispatch(
+                sizes, slot.name, wire, quantize, halves, self._dispatch_kernel
+            )
             plan, constants = group.planned(
-                problem, lambda: exchange_plan.plan_dispatch(group, *problem)
+                problem, lambda: exchange_plan.plan_dispatch(group, problem)
             )
             inputs = (values, scales, choices, shares) if halves & SEND else (None,) * 4
             notes = slot.targets, slot.chunks, slot.counts, slot.areas, tokens
@@ -228,7 +232,7 @@ class Exchange:
 
         def launch(halves: int) -> Tensors:
             self._require_usable(slot)
-            problem = self._kernels["moe_combine"], sizes, slot.name, halves, norm_dtype
+            problem = self._combine_kernel, sizes, slot.name, halves, norm_dtype
             plan, constants = group.planned(
                 problem, lambda: exchange_plan.plan_combine(group, *problem)
             )

@@ -1,6 +1,6 @@
 """Grids of an exchange's kernels. They follow from its sizes alone, as token counts may differ.
 
-The rules come from a sweep on an H200 (bf16, DeepSeek-V3's shape, 2 and 8 ranks sharing it).
+The rules come from a sweep on an H200 (bf16, DeepSeek-V3's shape, 2 to 8 ranks sharing it).
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import torch
 
 from workbench.moe.slot import MAX_BLOCKS, Format, Sizes
 from workbench.runtime.backend import FLAG_COUNT
+from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.group import Group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launch import Plan
@@ -17,8 +18,12 @@ from workbench.runtime.tensors import ceil_div, dtype_name
 
 SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
 _HALVES = {SEND: "send half", RECEIVE: "receive half", BOTH: "whole"}
-_THREADS = 256
-_DEPTH = 4  # kernels/moe/moe_dispatch.cu
+_NARROW, _THREADS = 128, 256
+_DEPTH = 4  # kernels/moe/payload.cuh
+# Threads, depth, and the most blocks for a multiprocessor. With one peer a thread stores little.
+_SHAPES_OF_TWO = ((256, 1, 1), (256, 2, 1), (256, 4, 1), (256, 4, 2))
+_SHAPES_OF_MORE = ((128, 1, 1), (256, 1, 1), (256, 1, 2), (256, 2, 2), (256, 4, 2))
+_FIXED_STEPS = 4  # up to here, a combine does not ask how many tokens there are
 
 
 class Planned(NamedTuple):
@@ -34,7 +39,8 @@ def wants_fences(group: Group, sizes: Sizes) -> bool:
         return tuned["algorithm"] == "fenced"
     budget = group.budget()
     lanes = sizes.max_tokens * ceil_div(sizes.row_bytes, 32 * 16) * 32
-    return lanes > 2 * budget.multiprocessors * budget.threads
+    room = budget.multiprocessors * budget.threads
+    return lanes > (4 * room if group.size <= 2 else room if group.size <= 4 else room // 2)
 
 
 def _describe(sizes: Sizes, slot: str, halves: int) -> str:
@@ -44,19 +50,53 @@ def _describe(sizes: Sizes, slot: str, halves: int) -> str:
     )
 
 
-def plan_dispatch(
-    group: Group, kernel: Kernel, sizes: Sizes, slot: str, wire: Format, quantize: bool, halves: int
-) -> Planned:
-    budget = group.budget()
+class Dispatch(NamedTuple):
+    sizes: Sizes
+    slot: str
+    wire: Format
+    quantize: bool
+    halves: int
+    edited: Kernel | None
+
+
+def _small_grid(group: Group, problem: Dispatch) -> tuple[int, int, int] | None:
+    """Blocks, threads and depth for a run a warp, if that leaves room for the next launch."""
+    budget, sizes = group.budget(), problem.sizes
+    if sizes.max_tokens > 128 or group.size > 32:
+        return None
+    deepest = _DEPTH // (sizes.dtype.itemsize if problem.quantize else 1)
+    for threads, depth, stacked in _SHAPES_OF_TWO if group.size <= 2 else _SHAPES_OF_MORE:
+        threads = min(threads, budget.threads)
+        lanes = sizes.max_tokens * ceil_div(problem.wire.packs, 32 * depth) * 32
+        blocks = 1 + ceil_div(sizes.max_tokens * sizes.top_k, threads) + ceil_div(lanes, threads)
+        if depth <= deepest and blocks <= stacked * budget.multiprocessors:
+            return blocks, threads, depth
+    return None
+
+
+def _wide_grid(group: Group, problem: Dispatch) -> tuple[int, int, int]:
+    budget, sizes, packs = group.budget(), problem.sizes, problem.wire.packs
     # Threads in half of the room, at 64 registers each: the next launch can start beside them.
     half = budget.multiprocessors * budget.threads
     depth = 1
-    if sizes.max_tokens * ceil_div(wire.packs, 32) * 32 > half:
-        depth = _DEPTH // (sizes.dtype.itemsize if quantize else 1)
-    lanes = sizes.max_tokens * ceil_div(wire.packs, 32 * depth) * 32
+    if sizes.max_tokens * ceil_div(packs, 32) * 32 > half:
+        depth = _DEPTH // (sizes.dtype.itemsize if problem.quantize else 1)
+    lanes = sizes.max_tokens * ceil_div(packs, 32 * depth) * 32
     threads = min(128 if lanes <= 128 * budget.multiprocessors else _THREADS, budget.threads)
     most = half if lanes <= 4 * half else 2 * half
     blocks = min(ceil_div(min(lanes, most), threads), MAX_BLOCKS, FLAG_COUNT // group.size)
+    return blocks, threads, depth
+
+
+def plan_dispatch(group: Group, problem: Dispatch) -> Planned:
+    sizes, slot, wire, quantize, halves, edited = problem
+    small = _small_grid(group, problem)
+    kernel = edited or Kernel.builtin("moe_dispatch_small" if small else "moe_dispatch")
+    if kernel.name == "moe_dispatch":
+        small = None
+    elif not small:
+        raise NotForThisKernel("moe_dispatch_small cannot make this call; moe_dispatch would.")
+    blocks, threads, depth = small or _wide_grid(group, problem)
     constants = {
         "max_tokens": sizes.max_tokens,
         "experts": sizes.experts,
@@ -71,8 +111,10 @@ def plan_dispatch(
     }
     details = f"{_describe(sizes, slot, halves)}, sent as {wire.width} {dtype_name(wire.dtype)}"
     details += f" and {wire.scale_bytes} bytes of scales" * bool(wire.scale_bytes)
-    variant = kernel.variant(group, threads, 1, {"T": sizes.dtype}, constants, 8 * sizes.chunks, 8)
-    blocks = max(min(blocks, group.resident_blocks(variant)), 1)
+    shared_bytes = 0 if small else 8 * sizes.chunks
+    variant = kernel.variant(group, threads, 1, {"T": sizes.dtype}, constants, shared_bytes, 9)
+    if not small:
+        blocks = max(min(blocks, group.resident_blocks(variant)), 1)
     return Planned(kernel.plan(group, variant, blocks, details=details), tuple(constants.values()))
 
 
@@ -84,31 +126,34 @@ def plan_combine(
     if norm is None:
         cluster, threads, depth = 1, min(_THREADS, budget.threads), 0
         token_units = ceil_div(packs, 32)
+        if sizes.max_tokens * token_units * 32 <= _NARROW * budget.multiprocessors:
+            threads = min(_NARROW, threads)
     else:
         cluster, threads, depth = _spread_token(group, sizes)
         token_units = cluster * threads * depth // 32
-    # With one peer, 64 registers are enough, unless the norm's operands wait beside a poll.
+    lanes, room = sizes.max_tokens * token_units * 32, budget.multiprocessors * budget.threads
+    # With one peer, 64 registers are enough, unless the norm's operands wait beside a poll. With
+    # more they are worth it where they make room for the next launch.
     lean = group.size <= 2 and (norm is None or sizes.fenced)
+    lean |= norm is None and room // 2 < lanes <= room
     defines: dict[str, Define] = {"T": sizes.dtype, "WB_RESIDENT": 4 if lean else 2}
-    room = budget.multiprocessors * budget.threads * (2 if lean else 1)
-    lanes = sizes.max_tokens * token_units * 32
+    room *= 2 if lean else 1
     share = 1 << (threads - 1).bit_length()  # of the room, which a block takes
     most = room // 2 if lanes * share <= room // 2 * threads else room
-    wanted = ceil_div(lanes * (1 if sizes.fenced else group.size), threads * cluster)
+    wanted = ceil_div(lanes, threads * cluster)
     blocks = max(min(wanted, most // (share * cluster)), 1) * cluster
     details = _describe(sizes, slot, halves) + ", with the norm" * (norm is not None)
     while True:  # clusters may leave some of the room unused, which only their build tells
-        single = lanes <= blocks * threads and depth <= 1
-        pairs = ceil_div(lanes * group.size, blocks * threads) if single else group.size
+        steps = ceil_div(lanes, blocks * threads * max(depth, 1)) * max(depth, 1)
         constants = {
             "max_tokens": sizes.max_tokens,
             "packs": packs,
             "token_units": token_units,
             "top_k": sizes.top_k,
             "by_expert": sizes.by_expert,
-            "pairs": group.size if sizes.fenced else pairs,
+            "fixed_steps": steps if steps <= _FIXED_STEPS else 0,
+            "small": 2 * blocks * share <= room,
             "fenced": sizes.fenced,
-            "single": single,
             "halves": halves,
             "norm_depth": depth,
             "wide_weight": norm not in (None, sizes.dtype),

@@ -17,9 +17,8 @@ from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.repeat import repeatable
-from workbench.runtime.tensors import Tensors, ceil_div, require_choice, require_integer
+from workbench.runtime.tensors import FLOATS, Tensors, ceil_div, require_choice, require_integer
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_TOP_K = 32  # a lane for each choice
 _MOST_PER_LANE = 32  # kernels/moe/gate.cuh
 _DTYPES = {"ids": torch.int32, "weights": torch.float32, "slots": torch.int32}

@@ -10,7 +10,7 @@ from workbench.runtime.errors import ResourceExhausted
 from workbench.runtime.group import Group
 from workbench.runtime.tensors import ceil_div
 
-VALUES, SCALES, IDS, WEIGHTS, SOURCES, COUNTS, CHUNKS, RETURNS = range(8)
+VALUES, SCALES, IDS, WEIGHTS, SOURCES, COUNTS, CHUNKS, NOTES, RETURNS = range(9)
 MAX_BLOCKS = 512  # of a dispatch
 
 
@@ -87,7 +87,8 @@ class Slot:
         routing = [4 * sizes.top_k, 4 * sizes.top_k, 4]
         per_row = [sizes.most_value_bytes, sizes.most_scale_bytes, *routing]
         areas = [sizes.rows * nbytes for nbytes in per_row]
-        areas += [8 * sizes.ranks * MAX_BLOCKS, 8 * sizes.chunks, sizes.rows * sizes.row_bytes]
+        areas += [8 * sizes.ranks * MAX_BLOCKS, 8 * sizes.chunks, 16 * sizes.chunks]
+        areas += [sizes.rows * sizes.row_bytes]
         *starts, nbytes = accumulate((ceil_div(each, 256) * 256 for each in areas), initial=0)
         self.areas = tuple(starts)
         self.window = group.workspace(name, nbytes)
