@@ -23,7 +23,7 @@ lint: $(VENV)/.installed-dev
 
 # Measures reports/reference/ again. Needs a GPU and `workbench doctor --build-peers`.
 reference: $(VENV)/.installed
-	for area in reference helix moe balance onesided layers tuning; do \
+	for area in reference helix moe fusions host_cost balance onesided layers tuning; do \
 	  PATH="$(abspath $(BIN)):$$PATH" WORKBENCH_TUNING_FILE=/nonexistent/tuning.json \
 	    sh reports/$$area.sh || exit; \
 	done

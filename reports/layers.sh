@@ -8,4 +8,4 @@ for name in norm activation softmax rope_write; do
   python -m workbench bench $name $sweep --out "$out/$name.json"
 done
 python -m workbench bench quantize $sweep --scales token,group --out "$out/quantize.json"
-python -m workbench decode-step --ranks 1,2,3,4,8 --out "$out/decode_step.json"
+python -m workbench decode-step --ranks 1,2,4 --out "$out/decode_step.json"

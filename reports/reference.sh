@@ -6,7 +6,9 @@ bench="python -m workbench bench"
 ranks="--ranks 2,4,8"
 
 $bench all_reduce_rmsnorm $ranks --tokens 1,2,4,8,16,32,64,128,256,512,1024,2048 \
-  --hidden 7168 --dtype bfloat16 --streams per-rank --out "$out/all_reduce_rmsnorm.json"
+  --hidden 7168 --dtype bfloat16 --streams per-rank --samples 11 --out "$out/all_reduce_rmsnorm.json"
+$bench all_reduce_rmsnorm $ranks --tokens 1 --hidden 7168 --streams one --contenders workbench \
+  --out "$out/one_launch.json"
 
 sizes="--bytes 1024,4096,16384,65536,262144,1048576,4194304,16777216,67108864"
 for name in all_reduce all_gather all_to_all broadcast; do
