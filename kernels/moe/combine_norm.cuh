@@ -37,11 +37,11 @@ struct CombineNorm {
     if (pack < packs) {
       // These loads are in flight while the thread polls.
       Pack from_shared = {}, from_residual = {};
-      if (shared) from_shared = shared[row + pack];
-      if (residual) from_residual = residual[row + pack];
+      if (shared) from_shared = wb::read_pack(shared + row + pack);
+      if (residual) from_residual = wb::read_pack(residual + row + pack);
       if (is_last) gains = load_gains(pack);
       z = wb::add_packs<T>(wb::add_packs<T>(add_up(), from_shared), from_residual);
-      residual_out[row + pack] = z;
+      wb::write_pack(residual_out + row + pack, z);
     }
     const wb::Floats<T> values = wb::to_floats<T>(z);
 #pragma unroll
@@ -50,7 +50,7 @@ struct CombineNorm {
 
     const float scale = rsqrtf(cluster_sum(squares) * (1.f / (packs * wb::PER_PACK<T>)) + eps);
     squares = 0.f;
-    if (pack < packs) out[row + pack] = normalise(z, gains, scale);
+    if (pack < packs) wb::write_pack(out + row + pack, normalise(z, gains, scale));
     // The row's earlier packs come back from where this very thread stored them.
     for (int back = 1; back < depth; ++back) {
       const int earlier = pack - back * (token_units / depth * 32);
@@ -60,8 +60,9 @@ struct CombineNorm {
   }
 
   __device__ __forceinline__ Gains load_gains(int pack) const {
-    if (wide_weight) return {weight[2 * pack], weight[2 * pack + 1]};
-    return {weight[pack], Pack{}};
+    if (wide_weight)
+      return {wb::read_pack(weight + 2 * pack), wb::read_pack(weight + 2 * pack + 1)};
+    return {wb::read_pack(weight + pack), Pack{}};
   }
 
   __device__ __forceinline__ Pack normalise(const Pack& z, const Gains& gains, float scale) const {
