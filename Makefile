@@ -12,8 +12,9 @@ report: $(VENV)/.installed
 lab: $(VENV)/.installed
 	$(BIN)/workbench lab $(ARGS)
 
+# With about fifteen processes on one GPU, new ones have failed to get a context.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ class Epilogue {
   T* const residual_out;
   float* const scales;
   const float eps, weight_bias, per_element;
-  wb::ClusterSum cluster_sum;
+  wb::ClusterSum cluster_sum{ending != SUMS};
   float squares = 0.f, largest = 0.f;  // of the row so far
 
   __device__ __forceinline__ Floats<T> with_gains(Floats<T> z, const Operands& operands,

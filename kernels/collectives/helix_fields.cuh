@@ -11,6 +11,25 @@ struct Entries {
   bool nested;
 };
 
+// Up to four words of statistics in a tensor.
+struct Words {
+  wb::u32* at;
+  int count;
+
+  __device__ __forceinline__ Pack load() const {
+    Pack pack = {};
+#pragma unroll
+    for (int w = 0; w < 4; ++w)
+      if (w < count) pack.word[w] = at[w];
+    return pack;
+  }
+  __device__ __forceinline__ void store(const Pack& pack) const {
+#pragma unroll
+    for (int w = 0; w < 4; ++w)
+      if (w < count) at[w] = pack.word[w];
+  }
+};
+
 // One rank's rows of field number `which`. `strides` has three for each field, in bytes: for the
 // outer entries, the inner ones and the ranks.
 class Field {
@@ -31,6 +50,13 @@ class Field {
   template <class Unit>
   __device__ __forceinline__ Unit* unit(unsigned index, unsigned in_row) const {
     return reinterpret_cast<Unit*>(row(index / in_row)) + index % in_row;
+  }
+
+  // The same for rows of `row_words`, in units of up to four.
+  __device__ __forceinline__ Words words(unsigned index, int row_words) const {
+    const unsigned in_row = wb::ceil_div(row_words, 4);
+    return {reinterpret_cast<wb::u32*>(unit<Pack>(index, in_row)),
+            row_words <= 4 ? row_words : min(row_words - int(index % in_row) * 4, 4)};
   }
 
  private:

@@ -56,6 +56,5 @@ __global__ void __launch_bounds__(512, 2)
               lse + entry, lse && byte == 0);
           store_unit(Field(out, strides, 2, axes).row(entry) + byte, merged, words);
         }
-      },
-      [](auto&...) WB_LAMBDA {});
+      });
 }

@@ -18,16 +18,9 @@ using Held = Pack[DEPTH + 1];
 // for L2.
 enum Pace { SMALL, SINGLE, STEPS, STREAMED };
 
-// Up to four words of statistics in a tensor.
-struct Words {
-  wb::u32* at;
-  int count;
-};
-
 struct Trade {
   int packs, row_packs, lanes, depth, stats_lanes, steps;
   int pace;
-  bool direct = false;  // outputs skip the buffer: deliver() puts them into the peers' results
 
   __device__ __forceinline__ int peer() const { return threadIdx.x / unsigned(lanes); }
   __device__ __forceinline__ int lane() const { return threadIdx.x % unsigned(lanes); }
@@ -49,11 +42,10 @@ struct Trade {
   }
 
   // statistics(step) gives this thread's Words. finish(step, receive) does something with what the
-  // peer sent in the same place; receive() waits for that. deliver(comm, step, held) is for
-  // `direct`.
-  template <class Statistics, class Finish, class Deliver>
+  // peer sent in the same place; receive() waits for that.
+  template <class Statistics, class Finish>
   __device__ __forceinline__ void run(wb::Launch& launch, const Field& o, Statistics statistics,
-                                      Finish finish, Deliver deliver) const {
+                                      Finish finish) const {
     const bool remote = peer() != launch.rank(), single = pace <= SINGLE;
     // Each source starts a cache line.
     const int source_packs = depth * lanes + min(wb::ceil_div(stats_lanes, 8) * 8, lanes);
@@ -105,29 +97,25 @@ struct Trade {
       });
     }
 
-    const auto is_staged = [&](int step, int d) WB_LAMBDA {
-      return remote && trades(step, d) && (!direct || d == DEPTH);
-    };
     const auto area = [&](int step) WB_LAMBDA { return buffer + step % 2 * area_packs; };
     const auto fetch = [&](int step) WB_LAMBDA {
       places = find(o, step), words = statistics(step), load(step);
     };
-    if (direct) comm.wait_for_entries();  // the peers' earlier launches come before our writes
     // A turn puts one step, finishes the one before, and has the next on its way while it meets.
     for (int step = 0; !single && step <= steps; ++step) {
       wb::phase("put");
 #pragma unroll
       for (int d = 0; d <= DEPTH; ++d)
-        if (step < steps && is_staged(step, d))
+        if (step < steps && remote && trades(step, d))
           comm.store(peer(), area(step) + (ours + offset(d)), held[d]);
-      if (direct && remote && step < steps) deliver(comm, step, held);
       if (step > 0) {
         wb::phase("receive");
         words = statistics(step - 1);
         if (!remote && step > 1) fetch(step - 1);
 #pragma unroll
         for (int d = 0; d <= DEPTH; ++d)
-          if (is_staged(step - 1, d)) held[d] = comm.load(area(step - 1) + (theirs + offset(d)));
+          if (remote && trades(step - 1, d))
+            held[d] = comm.load(area(step - 1) + (theirs + offset(d)));
         finish(step - 1, [&]() WB_LAMBDA -> const Held& { return held; });
       }
       if (step == steps) break;

@@ -46,10 +46,12 @@ class ClusterSum {
     float sum, largest;
   };
 
-  WB_VERB ClusterSum()
+  // One that is not `used` takes no shared memory.
+  WB_VERB explicit ClusterSum(bool used = true)
       : lane(threadIdx.x % 32),
         warp(u32(thread_in_cluster()) / 32),
         warps(u32(cluster_threads()) / 32) {
+    if (!used) return;
     // The first 32 places of a row are read whether or not there are that many warps.
     if (threadIdx.x < 32 && lane >= warps) board().sums[0][lane] = board().sums[1][lane] = 0.f;
 #if defined(WB_HOPPER) && WB_CLUSTER > 1

@@ -13,7 +13,7 @@ struct CombineNorm {
   bool wide_weight;  // float32, where T is narrower
   int packs, token_units, depth;
 
-  wb::ClusterSum cluster_sum;
+  wb::ClusterSum cluster_sum{depth > 0};
   float squares = 0.f;
 
   struct Gains {

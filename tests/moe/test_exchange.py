@@ -307,25 +307,28 @@ def test_a_wide_launch_does_not_crowd_out_other_ranks_streams():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("with_norm", [False, True])
+@pytest.mark.parametrize("name", ["moe_dispatch", "moe_dispatch_small"])
 @pytest.mark.parametrize(("ranks", "tokens"), [(2, 32), (4, 64)])
-def test_unlike_kernels_that_fill_the_gpu_do_not_start_beside_each_other(ranks, tokens):
+def test_unlike_kernels_that_fill_the_gpu_do_not_block_each_other(ranks, tokens, name, with_norm):
+    """The first dispatch and the combine with the norm have shared memory, of different sizes."""
     with wb.World(ranks, backend="cuda", timeout=2) as world:
-        wide = wb.Kernel.builtin("moe_dispatch")  # it has shared memory, and the combine has none
-        exchange = make(world, hidden=7168, max_tokens=tokens, kernel=wide)
+        exchange = make(world, hidden=7168, max_tokens=tokens, kernel=wb.Kernel.builtin(name))
         given = batch(world, [tokens] * ranks, 7168)
-        sent = exchange.dispatch(*given)
-        first = exchange.combine(sent.x, sent)
-        out = [torch.zeros_like(x) for x in first]
+        out, z = ([torch.zeros_like(x) for x in given[0]] for _ in range(2))
+        norm = {"weight": given[0][0][0].clone(), "residual_out": z} if with_norm else {}
 
-        def step():
+        def steps(count):
             with world.rank_streams():
-                for _ in range(50):
+                for _ in range(count):
                     sent = exchange.dispatch(*given)
-                    exchange.combine(sent.x, sent, out=out)
+                    exchange.combine(sent.x, sent, out=out, **norm)
 
-        step()
+        steps(1)
+        first = [own.clone() for own in out]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            step()
+            torch._foreach_zero_(out)
+            steps(50)
         for _ in range(20):
             graph.replay()
         world.synchronize()

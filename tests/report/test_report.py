@@ -214,7 +214,7 @@ def test_plain_papermill_takes_parameters(tmp_path, python, backend):
     with notebooks.own_kernel():
         done = python("-m", "papermill", source, out, *given)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "**8 of 8** results agree" in out.read_text()
+    assert "**10 of 10** results agree" in out.read_text()
 
 
 def test_parameter_files(tmp_path):

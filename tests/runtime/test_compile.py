@@ -17,6 +17,10 @@ from workbench.runtime.backend import Variant
 from workbench.runtime.cuda import compiler
 
 # Their algorithm follows from the message size, and their checks only use small ones.
+LARGE_ON_A_GPU = {
+    "helix_all_to_all": [{"entries": 300, "dim": 64}],
+    "moe_exchange": [{"tokens": 129, "hidden": 64, "experts": 16, "top_k": 2}],
+}
 SHAPED_BY_TOKENS = {
     *("all_reduce", "all_reduce_rmsnorm", "reduce_scatter"),
     *("all_gather", "all_to_all", "broadcast"),
@@ -37,7 +41,7 @@ def test_every_experiment_compiles_without_a_gpu(name, compile_for_gpus):
         shapes = record.check_points
 
     def launch_all(world):
-        for shape in shapes:
+        for shape in [*shapes, *LARGE_ON_A_GPU.get(name, ())]:
             given = {key: value for key, value in {**shape, "ranks": 8}.items() if key in known}
             trial = record.trial(world, record.grid(given)[0])
             for contender in record.contenders:

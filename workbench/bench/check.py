@@ -13,7 +13,6 @@ from workbench.bench.verdict import Verdict
 from workbench.experiments import all_experiments, find_experiment
 from workbench.experiments.compare import first_difference
 from workbench.experiments.contenders import from_user
-from workbench.experiments.contenders import ours as built_in
 from workbench.experiments.record import (
     RANKS,
     Contender,
@@ -140,8 +139,6 @@ def _script(
         contenders = [each for each in record.contenders if each.tolerance is None]
     else:
         contenders = [from_user(name, subject)]
-        if isinstance(subject, Kernel) and subject.original == "helix_exchange":  # it has two paths
-            contenders.append(built_in(name, kernel=subject, registered=True))
     # A user's own kernel need not take empty or odd sizes.
     ours = named or getattr(subject, "original", None)
     points: list[Point] = []

@@ -1,6 +1,6 @@
 """Grids and workspaces of the Helix kernels (kernels/collectives/helix_*).
 
-The rules come from a sweep on an H200 (bf16, dimension 512, 2 and 8 ranks sharing it).
+The rules come from a sweep on an H200 (bf16, dimension 512, 2 to 8 ranks sharing it).
 """
 
 import math
@@ -24,7 +24,8 @@ _DEPTH = 4  # kernels/collectives/helix_trade.cuh
 _SMALL, _SINGLE, _STEPS, _STREAMED = range(4)  # the same
 _STREAMED_BYTES = 48 << 10  # of input, for a multiprocessor
 _THREADS = 512
-EXCHANGE_KERNELS = ("helix_small", "helix_exchange")
+_DIRECT_PACKS_A_THREAD = 2
+EXCHANGE_KERNELS = ("helix_small", "helix_exchange", "helix_direct")
 
 
 class Planned(NamedTuple):
@@ -130,13 +131,17 @@ def _rows(layout: Layout) -> dict[str, int]:
     return {"nested": layout.nested, "row_packs": layout.dim // 8}
 
 
+def _is_streamed(group: Group, packs: int) -> bool:
+    """With `packs` for each rank."""
+    return 16 * packs * group.size >= _STREAMED_BYTES * group.budget().multiprocessors
+
+
 def _tiles(group: Group, tiling: Tiling) -> dict[str, int]:
-    multiprocessors = group.budget().multiprocessors
     if tiling.single:
-        pace = _SMALL if tiling.channels <= multiprocessors else _SINGLE
+        pace = _SMALL if tiling.channels <= group.budget().multiprocessors else _SINGLE
     else:
-        packs = tiling.steps * tiling.channels * group.size * tiling.lanes * tiling.depth
-        pace = _STREAMED if 16 * packs >= _STREAMED_BYTES * multiprocessors else _STEPS
+        packs = tiling.steps * tiling.channels * tiling.lanes * tiling.depth
+        pace = _STREAMED if _is_streamed(group, packs) else _STEPS
     return {"lanes": tiling.lanes, "depth": tiling.depth, "pace": pace}
 
 
@@ -170,11 +175,20 @@ def plan_exchange(
         channels = int(tuned.get("channels", 0))
     stats_packs, sizes = ceil_div(stats_words, 4), (_inner(layout), layout.entries)
     small = not channels and _small_grid(group, layout.entries * (layout.dim // 8 + stats_packs))
-    name = "helix_small" if small else "helix_exchange"
+    stats_bytes = 2 * 16 * group.size * layout.entries * stats_packs
+    packs = layout.entries * layout.dim // 8
+    can_be_direct = place and stats_bytes <= _workspace(group, "staging") and packs <= MAX_PACKS
+    # A smaller call is over before a greeting and a fence would be.
+    large = packs > _DIRECT_PACKS_A_THREAD * group.budget().multiprocessors * _lanes(
+        group, _THREADS
+    )
+    name = (
+        "helix_small" if small else "helix_direct" if can_be_direct and large else "helix_exchange"
+    )
     if edited is not None:
         name = require_edit_of(edited, EXCHANGE_KERNELS)
-        if name == "helix_small" and not small:
-            raise NotForThisKernel("helix_small cannot make this call; helix_exchange would.")
+        if not {"helix_small": small, "helix_direct": can_be_direct}.get(name, True):
+            raise NotForThisKernel(f"{name} cannot make this call; helix_exchange would.")
     kernel = edited or Kernel.builtin(name)
     details = f"{layout.entries} entries of {layout.dim} {dtype_name(dtype)}"
     details += f" and {stats_words} statistics"
@@ -183,20 +197,24 @@ def plan_exchange(
         variant = kernel.variant(group, small[1], constants=constants, list_words=12)
         plan = _plan(kernel, group, variant, small[0], True, details)
         return Planned(plan, (*sizes, *constants.values()))
+    if place and name == "helix_direct":
+        lanes = _lanes(group, _THREADS)
+        tiles = max(ceil_div(packs, _DEPTH * lanes), 1)
+        blocks = channels or ceil_div(tiles, ceil_div(tiles, max_channels(group)))
+        constants = _rows(layout) | {"lanes": lanes, "stats_words": stats_words}
+        constants["streamed"] = _is_streamed(group, packs)
+        variant = kernel.variant(group, lanes * group.size, constants=constants, list_words=12)
+        plan = _plan(kernel, group, variant, blocks, False, f"{details}, into {place}")
+        return Planned(plan, (*sizes, place.offset, *constants.values()), direct=True)
 
     longer = max(layout.dim // 8, stats_packs)  # tiles are counted for the field with longer rows
     tiling = _tile(
         group, layout.entries * longer, channels, lambda tile: ceil_div(tile * stats_packs, longer)
     )
-    # A single step is over before a greeting and a fence would be.
-    place = None if tiling.single else place
     constants = _rows(layout) | _tiles(group, tiling) | {"stats_words": stats_words}
-    constants["direct"] = place is not None
-    details += f", into {place}" * (place is not None)
     variant = kernel.variant(group, tiling.lanes * group.size, constants=constants, list_words=12)
     plan = _plan(kernel, group, variant, tiling.channels, tiling.single, details)
-    counts = tiling.stats_lanes, tiling.steps, place.offset if place else 0
-    return Planned(plan, (*sizes, *counts, *constants.values()), place is not None)
+    return Planned(plan, (*sizes, tiling.stats_lanes, tiling.steps, *constants.values()))
 
 
 def _unit_words(words: int, threads: int) -> int:

@@ -82,7 +82,8 @@ def from_user(name: str, entry: object) -> Contender:
         raise InvalidArgument(f"Contender {name!r} must be a function or a Kernel, not {entry!r}.")
     if not isinstance(entry, Kernel):
         return from_function(name, entry)
-    edited = ours(name, kernel=entry, registered=entry.original == "move_direct").settings
+    direct = entry.original in ("move_direct", "helix_direct")
+    edited = ours(name, kernel=entry, registered=direct).settings
 
     def settings(trial: Trial) -> Sequence[Setting]:
         if entry.original and trial.experiment.with_kernel:

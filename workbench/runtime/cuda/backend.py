@@ -225,17 +225,14 @@ class CudaBackend(Backend):
     def _fit_together(self, earlier: driver.Launcher | bool, later: driver.Launcher) -> bool:
         """For launches that each take at most half of the room.
 
-        A kernel with shared memory and one without have deadlocked on a full GPU, as if they could
-        not share a multiprocessor. So unlike ones must do without sharing.
+        Two kernels with different amounts of shared memory have deadlocked on a full GPU, as if
+        they could not share a multiprocessor. One that has none has mixed with all others.
         """
         if isinstance(earlier, bool):
             return earlier
+        mix = earlier.needs == later.needs or not (earlier.needs and later.needs)
         blocks = (earlier.blocks + later.blocks) * self._ranks_per_gpu
-        return (
-            self._ranks_per_gpu == 1
-            or earlier.needs == later.needs
-            or blocks <= self._multiprocessors
-        )
+        return mix or self._ranks_per_gpu == 1 or blocks <= self._multiprocessors
 
     def _prepare(self, call: Call) -> list[tuple[driver.Launcher, int, list[int], bool]]:
         plan = call.plan
