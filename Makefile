@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The GPU extra has to match the CUDA that torch was built for.
 GPU_EXTRA = $$($(BIN)/python -c "import torch; print('cu' + (torch.version.cuda or '13')[:2])")
+MEASURE = PATH="$(abspath $(BIN)):$$PATH" WORKBENCH_TUNING_FILE=/nonexistent/tuning.json sh
 
-.PHONY: report test lab lint reference
+.PHONY: report test lab lint comparison reference
 
 report: $(VENV)/.installed
 	$(BIN)/workbench report $(ARGS)
@@ -22,12 +23,20 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Measures reports/reference/ again. Needs a GPU and `workbench doctor --build-peers`.
-reference: $(VENV)/.installed
-	for area in reference helix moe fusions host_cost balance onesided layers tuning; do \
-	  PATH="$(abspath $(BIN)):$$PATH" WORKBENCH_TUNING_FILE=/nonexistent/tuning.json \
-	    sh reports/$$area.sh || exit; \
+# The README's comparison, into reports/latest/. Needs a GPU and nvcc.
+comparison: $(VENV)/.installed-peers
+	$(MEASURE) reports/flashinfer.sh reports/latest
+
+# All of reports/reference/ again.
+reference: $(VENV)/.installed-peers
+	for area in flashinfer collectives helix moe fusions host_cost balance onesided layers tuning; do \
+	  $(MEASURE) reports/$$area.sh || exit; \
 	done
+
+$(VENV)/.installed-peers: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e ".[peers]"
+	$(BIN)/workbench doctor --build-peers
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

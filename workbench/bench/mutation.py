@@ -21,7 +21,7 @@ _STEPS = (
     ("barrier", r"\b(?:__syncthreads|__syncwarp|(?:wb::)?cluster_sync)\(\);", ";"),
     ("PDL wait", rf"\blaunch\.wait_for_predecessor{_CALL}", ";"),
     ("buffer rotation", r"(?<=comm\.)buffer(?=<)", "workspace"),
-    ("buffer rotation", r"\b(?:epoch\(\)|step) % 2", "0"),
+    ("buffer rotation", r"\b(?:epoch\(\)|step|unsigned\(step\)) % 2", "0"),
     ("clear", rf"\bdetail::clear_received{_CALL}", ";"),
     ("signal or wait", rf"\bcomm\.(?:signal|wait|meet)\w*{_CALL}", ";"),
     ("greeting", rf"\bcomm\.(?:greet|leave){_CALL}|(?<=\s)wait_for_greeting\(peer, site\);", ";"),

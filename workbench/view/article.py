@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import yaml
 from IPython.core.getipython import get_ipython
@@ -23,8 +22,9 @@ from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
+from workbench.view.peer_plot import geometric_mean, speedups
 from workbench.view.rank_plots import plot_traffic
-from workbench.view.style import Plot, origin, size_label, where
+from workbench.view.style import Plot, counted, origin, size_label, where
 from workbench.view.sweep_plot import plot_sweep
 
 RESULTS_PREFIX = "WORKBENCH_RESULTS_PREFIX"  # where `workbench report` collects sweeps
@@ -220,19 +220,6 @@ def correctness(table: pd.DataFrame) -> Markdown:
     return Markdown(" ".join(lines))
 
 
-def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
-    """At each point, the best time of the contenders named `rival...` over our default's."""
-    named = ("experiment", "ranks", "bytes", "dtype", "hidden", "dim", "channels", "experts")
-    keys = [
-        key
-        for key in (*named, "routing", "layout", "wire")
-        if key in table and table[key].notna().all()
-    ]
-    ours = table[table.contender == "workbench"].groupby(keys).latency_us.min()
-    theirs = table[table.contender.str.startswith(rival)].groupby(keys).latency_us.min()
-    return (theirs / ours).dropna()
-
-
 def findings(table: pd.DataFrame) -> Markdown:
     """What the timings say, in sentences."""
     lines = [f"{origin(table)}.\n"]
@@ -246,8 +233,9 @@ def findings(table: pd.DataFrame) -> Markdown:
             continue
         small, large = ours.iloc[0], ours.iloc[-1]
         text = (
-            f"- `{experiment}` at {small.ranks} ranks takes {small.latency_us:.2f} µs for "
-            f"{size_label(small['bytes'])}, {small.latency_us / small.latency_floor_us:.1f}x the "
+            f"- `{experiment}` at {counted(small.ranks, 'rank')} takes {small.latency_us:.2f} µs "
+            f"for {size_label(small['bytes'])}, "
+            f"{small.latency_us / small.latency_floor_us:.1f}x the "
             f"latency floor. At {size_label(large['bytes'])} it runs at "
             f"{large.copy_floor_us / large.latency_us:.0%} of the copy floor's speed"
         )
@@ -257,7 +245,7 @@ def findings(table: pd.DataFrame) -> Markdown:
         for rival, title in (("flashinfer", "FlashInfer's best setting"), ("nccl", "NCCL")):
             if len(ratios := speedups(rows, rival)):
                 text += (
-                    f" It is **{np.exp(np.log(ratios).mean()):.2f}x** as fast as {title} by "
+                    f" It is **{geometric_mean(ratios):.2f}x** as fast as {title} by "
                     f"geometric mean over {len(ratios)} points ({ratios.min():.2f}x to "
                     f"{ratios.max():.2f}x)."
                 )

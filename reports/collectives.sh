@@ -1,12 +1,10 @@
 #!/bin/sh
-# Measures the reference results: sh reports/reference.sh [FOLDER]
+# Measures the collectives, with one launch for all ranks: sh reports/collectives.sh [FOLDER]
 set -eu
 out=${1:-reports/reference}
 bench="python -m workbench bench"
 ranks="--ranks 2,4,8"
 
-$bench all_reduce_rmsnorm $ranks --tokens 1,2,4,8,16,32,64,128,256,512,1024,2048 \
-  --hidden 7168 --dtype bfloat16 --streams per-rank --samples 11 --out "$out/all_reduce_rmsnorm.json"
 $bench all_reduce_rmsnorm $ranks --tokens 1 --hidden 7168 --streams one --contenders workbench \
   --out "$out/one_launch.json"
 
