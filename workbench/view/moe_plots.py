@@ -16,7 +16,7 @@ from workbench.models import ModelShape
 from workbench.moe import Exchange, draw_routing
 from workbench.runtime.world import World
 from workbench.view.article import parse_value
-from workbench.view.style import Plot, literal, log_y, provenance, tidy, where
+from workbench.view.style import Plot, counted, literal, log_y, provenance, tidy, where
 
 _STAGE_COLOURS = ("#8e44ad", "#0b5cad", "#b5b5b5", "#2aa9c9", "#6f6f6f")
 
@@ -74,7 +74,7 @@ def plot_stages(table: pd.DataFrame) -> Plot:
         "latency_us", ["ranks", "routing", "tokens"], "contender", sort=False
     )
     labels = [
-        f"{tokens} token{'s' * (tokens != 1)}, {_routing_name(routing)}, {ranks} ranks"
+        f"{counted(tokens, 'token')}, {_routing_name(routing)}, {counted(ranks, 'rank')}"
         for ranks, routing, tokens in points.index
     ]
     figure = Plot(10, 0.36 * len(points) + 1.9)
@@ -102,7 +102,7 @@ def stage_findings(table: pd.DataFrame) -> Markdown:
     for (tokens, ranks, routing), times in points.iloc[sorted({0, len(points) - 1})].iterrows():
         exchange = times["dispatch"] + times["combine"]
         lines.append(
-            f"- With {tokens} token{'s' * (tokens != 1)} on each of {ranks} ranks "
+            f"- With {counted(tokens, 'token')} on each of {counted(ranks, 'rank')} "
             f"(`{Path(routing).name.replace('`', '')}`), the stages add up to {times.sum():,.0f} "
             f"µs. Dispatch and combine take {exchange:.1f} µs, or {exchange / times.sum():.0%}."
         )
@@ -124,7 +124,9 @@ def plot_skew(table: pd.DataFrame) -> Plot:
     axes.xaxis.set_major_formatter("{x:g}")
     log_y(axes)
     axes.legend(frameon=False, title="routing")
-    axes.set_title(f"{ours.ranks.iloc[0]} ranks, hidden {ours.hidden.iloc[0]}", fontsize=11)
+    axes.set_title(
+        f"{counted(ours.ranks.iloc[0], 'rank')}, hidden {ours.hidden.iloc[0]}", fontsize=11
+    )
     tidy(axes)
     figure.caption(f"{provenance(table)} Median, with the 10th to 90th percentile as a band.")
     return figure

@@ -19,7 +19,7 @@ from workbench.runtime import tuning
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.world import World
 from workbench.view.article import Article
-from workbench.view.style import origin, size_label, where
+from workbench.view.style import counted, origin, size_label, where
 
 _EVERY = 10  # calls, one more is made: a slowdown of exactly a tenth
 
@@ -112,7 +112,9 @@ def thresholds(found: pd.DataFrame) -> Markdown:
         spans = (
             f"{r.algorithm} from {r.tokens} ({size_label(r.bytes)})" for r in firsts.itertuples()
         )
-        lines.append(f"- At {ranks} ranks and hidden {hidden}, by tokens: {', '.join(spans)}.")
+        lines.append(
+            f"- At {counted(ranks, 'rank')} and hidden {hidden}, by tokens: {', '.join(spans)}."
+        )
     return Markdown("\n".join(lines))
 
 
