@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 import nbformat
-import numpy as np
+import pytest
 
 import workbench as wb
 from workbench.report import build, notebooks
-from workbench.view import article
+from workbench.view import peer_plot
 
 README = (Path(__file__).resolve().parents[1] / "README.md").read_text()
 
@@ -23,14 +23,19 @@ def test_its_cells_run_and_end_in_a_plot(tmp_path):
     assert printed.text.startswith("PASSED") and "image/png" in plot.data
 
 
-def test_its_headline_comes_from_the_stored_results():
-    ratios = article.speedups(wb.reference_results("all_reduce_rmsnorm"), "flashinfer")
-    assert f"**{np.exp(np.log(ratios).mean()):.2f}x as fast" in README
-    assert f"over {len(ratios)} points, and at least {ratios.min():.2f}x" in README
+def test_its_race_is_what_a_check_prints():
+    (source,) = re.findall(r"%%kernel gather\n(.*?)```", README, re.DOTALL)
+    hasty = "".join(line for line in source.splitlines(True) if "comm.wait(" not in line)
+    (shown,) = re.findall(r"```text\n(.*?)```", README, re.DOTALL)
+    assert shown in str(wb.check(wb.Kernel(hasty), "all_gather", progress=False))
 
 
-def test_its_helix_figure_does_too():
-    ratios = article.speedups(wb.reference_results("helix_all_to_all"), "flashinfer")
-    mean, words = np.exp(np.log(ratios).mean()), " ".join(README.split())
-    assert f"**{mean:.2f}x as fast as FlashInfer's** over {len(ratios)} points" in words
-    assert f"and at least {ratios.min():.2f}x at each. The [MoE" in words
+@pytest.mark.parametrize("name", ["all_reduce_rmsnorm", "helix_all_to_all", "moe_exchange"])
+def test_its_headlines_come_from_the_stored_results(name):
+    table = wb.reference_results(name)
+    ratios = peer_plot.speedups(table, "flashinfer")
+    mean = peer_plot.geometric_mean(ratios)
+    assert f"| **{mean:.2f}x** | {ratios.min():.2f}x | {len(ratios)} |" in README
+    figure = peer_plot.plot_against_flashinfer({name: table})
+    assert f"{mean:.2f}x" in figure.axes[0].get_title()
+    assert "nothing crosses NVLink" in figure.get_supxlabel()
