@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 
 from workbench.report.notebooks import find_notebooks
 
-PATIENCE_MS = 400_000
+PATIENCE_MS = 180_000
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,8 @@ def test_moving_a_control_changes_the_plot(path, page, lab, folder):
     picture.scroll_into_view_if_needed()
     before = picture.screenshot()
     panel.locator(".widget-slider", has_text="ranks").locator(".noUi-handle").press("ArrowLeft")
-    expect(code).to_contain_text("ranks=3", timeout=PATIENCE_MS)
+    # A panel of stored results offers only the rank counts that were measured.
+    expect(code).to_contain_text(re.compile(r"ranks=[23]\b"), timeout=PATIENCE_MS)
     page.wait_for_function("document.querySelector('.workbench-panel img').complete")
     assert picture.screenshot() != before
     page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
