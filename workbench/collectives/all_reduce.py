@@ -117,9 +117,7 @@ def all_reduce_rmsnorm(
     tensors.require_choice("x's dtype", dtype, FLOATS)
     if len(shape) != 2 or shape[1] == 0:
         raise InvalidArgument(f"x must be [tokens, hidden] with hidden > 0, not {list(shape)}.")
-    weights = tensors.per_rank(group, "weight", weight, shared=True)
-    weight_dtype = torch.float32 if weights[0].dtype == torch.float32 else dtype
-    tensors.require_like("weight", weights, shape[1:], weight_dtype)
+    weights = tensors.norm_weight(group, weight, shape[1], dtype)
     residuals = None
     if residual is not None:
         residuals = tensors.per_rank(group, "residual", residual)

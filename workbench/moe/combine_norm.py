@@ -33,10 +33,7 @@ class Norm(NamedTuple):
                 if value is not None if default is None else value != default:
                     raise InvalidArgument(f"{name} belongs to the norm, which needs its weight=.")
             return self
-        weight = tensors.per_rank(group, "weight", self.weight, shared=True)
-        is_wide = weight[0].dtype == torch.float32
-        tensors.require_like("weight", weight, [hidden], torch.float32 if is_wide else dtype)
-        named: dict[str, list[Tensor]] = {"weight": weight}
+        named = {"weight": tensors.norm_weight(group, self.weight, hidden, dtype)}
         for name in ("shared", "residual", "residual_out"):
             if (value := getattr(self, name)) is not None or name == "residual_out":
                 named[name] = rows_like(group, name, value, tokens, hidden, dtype)

@@ -157,6 +157,14 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise InvalidArgument(f"{name} must be one of {listed}, not {value!r}.")
 
 
+def norm_weight(group: Group, weight: Tensors, hidden: int, dtype: torch.dtype) -> list[Tensor]:
+    """[hidden] for each rank, in `dtype` or float32. One tensor may serve all ranks."""
+    weights = per_rank(group, "weight", weight, shared=True)
+    is_wide = weights[0].dtype == torch.float32
+    require_like("weight", weights, [hidden], torch.float32 if is_wide else dtype)
+    return weights
+
+
 def require_implemented(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         listed = ", ".join(map(repr, choices))
