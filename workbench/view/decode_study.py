@@ -16,7 +16,6 @@ from workbench.bench.results import reference_results, save_results
 from workbench.layers import Decoder
 from workbench.layers.random_models import random_model
 from workbench.runtime.errors import InvalidArgument, KernelFault
-from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.world import World
 from workbench.view.article import RESULTS_PREFIX, Article, parse_value
 from workbench.view.call_panel import CallPanel
@@ -31,7 +30,6 @@ _COLOURS = {
     "workbench/expert": "#b45fd0",
     "workbench/helix": "#c8371e",
 }
-_NO_TIMINGS = "Times need a GPU, and none are stored: `sh reports/layers.sh` measures them."
 _NO_MODELS = Markdown("Nothing ran here: the models need `pip install transformers`.")
 
 
@@ -80,16 +78,14 @@ class DecodeStudy:
         )
 
     @property
-    def timings(self) -> pd.DataFrame | None:
-        """Those of this run, or without a GPU any stored ones."""
+    def timings(self) -> pd.DataFrame:
+        """Those of this run, or without a GPU the stored ones."""
         if self._checked is not None and self._checked.latency_us.notna().any():
             return self._checked
-        is_stored = (REFERENCE_RESULTS / "decode_step.json").is_file()
-        return reference_results("decode_step") if is_stored else None
+        return reference_results("decode_step")
 
-    def plot_steps(self) -> Plot | Markdown:
-        if (table := self.timings) is None:
-            return _NO_MODELS if self._checked is None else _plot_bytes(self._checked)
+    def plot_steps(self) -> Plot:
+        table = self.timings
         models = list(table.groupby("model", sort=False))
         figure = Plot(4 * len(models) + 2.6, 6.6)
         grid = figure.subplots(2, len(models), squeeze=False, sharex="col")
@@ -105,8 +101,7 @@ class DecodeStudy:
         return figure
 
     def plot_modes(self, model: str, ranks: int) -> Plot:
-        if (table := self.timings) is None:
-            raise InvalidArgument(_NO_TIMINGS)
+        table = self.timings
         rows = table[(table.model == model) & (table.ranks == ranks)].iloc[::-1]
         if rows.empty:
             raise InvalidArgument(f"These timings have no {model} at {ranks} ranks.")
@@ -127,8 +122,7 @@ class DecodeStudy:
         return figure
 
     def findings(self) -> Markdown:
-        if (table := self.timings) is None:
-            return Markdown(_NO_TIMINGS)
+        table = self.timings
         lines = [f"{source(table)}\n"]
         for (model, ranks), rows in table.groupby(["model", "ranks"], sort=False):
             by_name = rows.set_index("contender")
@@ -145,9 +139,7 @@ class DecodeStudy:
         return Markdown("\n".join(lines))
 
     def panel(self) -> CallPanel:
-        if (table := self.timings) is None:
-            choices = {"model": (MODEL.choices, self._models[0]), "ranks": ((2, 3, 4, 8), 4)}
-            return CallPanel("study.plot_traffic", self.plot_traffic, **choices)
+        table = self.timings
         models, ranks = (table[key].unique().tolist() for key in ("model", "ranks"))
         controls = {"model": (models, models[0]), "ranks": (ranks, 4 if 4 in ranks else ranks[-1])}
         return CallPanel("study.plot_modes", self.plot_modes, **controls)
@@ -156,18 +148,6 @@ class DecodeStudy:
 def _title(rows: pd.DataFrame) -> str:
     first = rows.iloc[0]
     return f"{first.model}: {first.layers} layers, {first.requests} x {first.length} tokens"
-
-
-def _plot_bytes(table: pd.DataFrame) -> Plot:
-    models = list(table.groupby("model", sort=False))
-    figure = Plot(4 * len(models) + 2.6, 3.6)
-    grid = figure.subplots(1, len(models), squeeze=False)[0]
-    for axes, (_, rows) in zip(grid, models, strict=True):
-        _bars(axes, rows, "wire_bytes")
-        axes.set(title=_title(rows), xlabel="ranks", ylabel="bytes that the busiest rank sends")
-    _legend(figure)
-    figure.caption(f"Counted on the CPU emulator. {_NO_TIMINGS.replace('`', '')}")
-    return figure
 
 
 def _legend(figure: Plot) -> None:
