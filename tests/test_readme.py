@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 import workbench as wb
+from workbench.experiments.figures import geometric_mean
 from workbench.report import build, notebooks
 from workbench.view import peer_plot
 
@@ -34,7 +35,7 @@ def test_its_race_is_what_a_check_prints():
 def test_its_headlines_come_from_the_stored_results(name):
     table = wb.reference_results(name)
     ratios = peer_plot.speedups(table, "flashinfer")
-    mean = peer_plot.geometric_mean(ratios)
+    mean = geometric_mean(ratios)
     assert f"| **{mean:.2f}x** | {ratios.min():.2f}x | {len(ratios)} |" in README
     figure = peer_plot.plot_against_flashinfer({name: table})
     assert f"{mean:.2f}x" in figure.axes[0].get_title()

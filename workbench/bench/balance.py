@@ -19,6 +19,7 @@ from workbench.balance import Balancer, Placement, Statistics
 from workbench.balance.reference import Routes
 from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
+from workbench.experiments.figures import latency_columns
 from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, draw_routing
 from workbench.moe.experts import Experts, activate
@@ -155,14 +156,12 @@ def _samples(
 
 
 def _row(world: World, experiment: str, name: str, correct: bool, samples: Any) -> dict[str, Any]:
-    low, median, high = np.percentile(math.nan if samples is None else samples, (10, 50, 90))
+    latency = latency_columns(math.nan if samples is None else samples)
     return {
         "experiment": experiment,
         "contender": name,
         "correct": correct,
-        "latency_us": round(median, 3),
-        "latency_p10_us": round(low, 3),
-        "latency_p90_us": round(high, 3),
+        **{column: round(us, 3) for column, us in latency.items()},
         **dict.fromkeys(("algbw", "busbw"), math.nan),
         "device": world.device_name,
         "topology": world.topology,

@@ -13,6 +13,7 @@ from scipy import stats
 
 from workbench.bench.results import COLUMNS, load_results
 from workbench.experiments import all_experiments
+from workbench.experiments.figures import geometric_mean
 from workbench.runtime.errors import InvalidArgument
 
 Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
@@ -82,7 +83,7 @@ def summary(comparison: pd.DataFrame) -> str:
     text = f"Of {len(comparison)} points, " + ", ".join(f"{counts.get(v, 0)} {v}" for v in shown)
     if len(ratios := comparison.ratio.dropna()):
         text += (
-            f". B's time is {np.exp(np.log(ratios).mean()):.3f}x A's by geometric mean "
+            f". B's time is {geometric_mean(ratios):.3f}x A's by geometric mean "
             f"({ratios.min():.3f}x to {ratios.max():.3f}x)"
         )
     return f"{text}."

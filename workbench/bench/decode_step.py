@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from workbench.bench.launches import recording, replay
 from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
+from workbench.experiments.figures import latency_columns
 from workbench.experiments.record import RANKS, Parameter
 from workbench.layers import Decoder
 from workbench.layers.decoder import MODES
@@ -138,8 +138,7 @@ def _measure(
             timing.append((row, [Timed(world, each, "graph", False, _CALLS) for each in runs]))
     interleave([each for _, timed in timing for each in timed], samples)
     for row, (whole, *alone) in timing:
-        low, median, high = np.percentile(whole.samples, (10, 50, 90)).tolist()
-        row |= {"latency_us": median, "latency_p10_us": low, "latency_p90_us": high}
+        row |= latency_columns(whole.samples)
         row["communication_us"] = alone[0].median if alone else 0.0
         row["error"] = _error(whole.result, exact)  # of the graph, after all its replays
         if not row["error"] <= 2 * point["own_error"]:

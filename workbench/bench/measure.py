@@ -11,6 +11,7 @@ import torch
 from workbench.bench import floors
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.compare import first_difference
+from workbench.experiments.figures import latency_columns
 from workbench.experiments.record import Contender, Experiment, Point, Setting, Trial, Unavailable
 from workbench.runtime.errors import CollectiveTimeout, KernelFault, NotForThisKernel
 from workbench.runtime.world import World
@@ -206,12 +207,10 @@ def _prepare(
 
 
 def _figures(trial: Trial, timed: Timed, mode: str) -> Row:
-    low, median, high = np.percentile(timed.samples, (10, 50, 90)).tolist()
-    algbw = trial.experiment.message_bytes(trial.point) / median / 1e3
+    latency = latency_columns(timed.samples)
+    algbw = trial.experiment.message_bytes(trial.point) / latency["latency_us"] / 1e3
     figures = {
-        "latency_us": median,
-        "latency_p10_us": low,
-        "latency_p90_us": high,
+        **latency,
         "algbw": algbw,
         "busbw": algbw * trial.experiment.bus_factor(trial.world.size),
         "samples_us": [round(sample, 3) for sample in timed.samples],

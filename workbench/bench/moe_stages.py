@@ -15,6 +15,7 @@ from torch import Tensor
 from workbench.bench.launches import recording, replay
 from workbench.bench.results import measured_table
 from workbench.bench.timer import Timed, interleave
+from workbench.experiments.figures import latency_columns
 from workbench.experiments.moe import ROUTING
 from workbench.experiments.record import RANKS, TOKENS
 from workbench.models import ModelShape
@@ -107,13 +108,8 @@ def _measure(
     times[STAGES.index("combine")] -= times[STAGES.index("dispatch")]
     if not is_right():  # after all the replays
         return [{**point, "contender": stage, "correct": False} for stage in stages]
-    names = "latency_p10_us", "latency_us", "latency_p90_us"
     return [
-        {
-            **point,
-            "contender": stage,
-            **dict(zip(names, np.percentile(own, (10, 50, 90)), strict=True)),
-        }
+        {**point, "contender": stage, **latency_columns(own)}
         for stage, own in zip(stages, times, strict=True)
     ]
 

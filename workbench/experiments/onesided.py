@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.experiments.figures import latency_columns
 from workbench.experiments.record import (
     RANKS,
     Contender,
@@ -138,13 +139,12 @@ def _figures(
             if floor.exists:
                 floor(512, clocks := fresh_clocks(world, 1, 512))
                 floor_means.append(_slowest(world, clocks)[0])
-    low, median, high = np.percentile(means[1:], (10, 50, 90)).tolist()
+    latency = latency_columns(means[1:])
+    median = latency["latency_us"]
     bandwidth = point["nbytes"] / median / 1e3
     figures = {
         "rounds": rounds,
-        "latency_us": median,
-        "latency_p10_us": low,
-        "latency_p90_us": high,
+        **latency,
         "samples_us": [round(mean, 6) for mean in means[1:]],
         "algbw": bandwidth,
         "busbw": bandwidth,

@@ -17,12 +17,13 @@ from workbench.bench.results import reference_results, save_results
 from workbench.bench.sweep import sweep
 from workbench.experiments import find_experiment
 from workbench.experiments.contenders import from_user
+from workbench.experiments.figures import geometric_mean
 from workbench.experiments.record import Parameter
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.traffic import Traffic
 from workbench.runtime.world import World, resolve_backend
-from workbench.view.peer_plot import geometric_mean, speedups
+from workbench.view.peer_plot import speedups
 from workbench.view.rank_plots import plot_traffic
 from workbench.view.style import Plot, counted, origin, size_label, where
 from workbench.view.sweep_plot import plot_sweep

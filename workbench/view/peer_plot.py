@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 from matplotlib.ticker import FuncFormatter
 
+from workbench.experiments.figures import geometric_mean
 from workbench.view.style import Plot, counted, log_y, size_label, tidy, where
 
 _COLOURS = ("#2aa9c9", "#0b5cad", "#8e44ad", "#34495e")  # by rank count
@@ -22,10 +22,6 @@ def speedups(table: pd.DataFrame, rival: str, contender: str = "workbench") -> p
     ours = table[table.contender == contender].groupby(keys).latency_us.min()
     theirs = table[table.contender.str.startswith(rival)].groupby(keys).latency_us.min()
     return (theirs / ours).dropna()
-
-
-def geometric_mean(ratios: pd.Series) -> float:
-    return float(np.exp(np.log(ratios).mean()))
 
 
 def plot_against_flashinfer(tables: Mapping[str, pd.DataFrame]) -> Plot:
