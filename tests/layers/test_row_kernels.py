@@ -224,6 +224,12 @@ def test_a_small_grid_covers_all_rows(world, randn, assert_near, monkeypatch):
     assert_near(layers.activation(world, x, "relu"), x.double().relu())
 
 
+def test_a_norm_without_its_barrier_fails_the_check(monkeypatch):
+    broken = wb.Kernel.builtin("norm").replace("__syncthreads();", "", file="layers/rows.cuh")
+    monkeypatch.setattr(launch, "Kernel", type("Kernels", (), {"builtin": lambda name: broken}))
+    assert not wb.check("norm", ranks=1, schedules=2, progress=False)
+
+
 def test_all_options_at_once_compile_for_gpus(compile_for_gpus):
     def launch_all(world):
         x, column = [torch.zeros(2, 4, 3, 36, dtype=torch.float16)] * 8, torch.ones(36)

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import secrets
 import socket
 import subprocess
@@ -108,8 +107,9 @@ def test_moving_a_control_changes_the_plot(path, page, lab, folder):
     picture.scroll_into_view_if_needed()
     before = picture.screenshot()
     panel.locator(".widget-slider", has_text="ranks").locator(".noUi-handle").press("ArrowLeft")
-    # A panel of stored results offers only the rank counts that were measured.
-    expect(code).to_contain_text(re.compile(r"ranks=[23]\b"), timeout=PATIENCE_MS)
+    # The decoder's panel offers only the rank counts that were measured.
+    fewer = 2 if path.stem == "decoder" else 3
+    expect(code).to_contain_text(f"ranks={fewer}", timeout=PATIENCE_MS)
     page.wait_for_function("document.querySelector('.workbench-panel img').complete")
     assert picture.screenshot() != before
     page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
