@@ -210,6 +210,8 @@ def test_a_port_refuses_what_is_not_its_own():
             circle.port.window(4, memory="disk")
         with pytest.raises(wb.InvalidArgument, match="PortHandle first"):
             circle.port.launch(wb.Kernel.builtin("copy"))
+        with pytest.raises(wb.InvalidArgument, match="defines must be a dict"):
+            circle(SHIFT, defines=3)
         circle.source = other.source
         with pytest.raises(wb.InvalidArgument, match="from must be a window of this port"):
             circle(SHIFT)

@@ -16,6 +16,7 @@ from workbench.onesided.transport import MEMORIES, SHARINGS, TRANSPORTS, Switche
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.group import Group, require_group
 from workbench.runtime.kernel import Kernel
+from workbench.runtime.source import checked_defines
 from workbench.runtime.tensors import require_choice, require_integer
 
 
@@ -109,7 +110,7 @@ class Port:
                 if not isinstance(value, Window) or value.port is not self:
                     raise InvalidArgument(f"{parameter.name} must be a window of this port.")
                 values[place] = value.handles
-        defines = {**(options.pop("defines", None) or {}), **self.switches.defines}
+        defines = checked_defines(options.pop("defines", None)) | self.switches.defines
         kernel(self.group, *values, defines=defines, **options)
 
     def require_resident(self, kernel: Kernel, blocks: int, threads: int) -> None:

@@ -17,7 +17,14 @@ from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimple
 from workbench.runtime.files import KERNELS
 from workbench.runtime.group import MAX_WORKSPACE_BYTES, Group, require_group
 from workbench.runtime.launch import Plan
-from workbench.runtime.source import C_TYPES, Define, Parameter, Source, read_kernel_file
+from workbench.runtime.source import (
+    C_TYPES,
+    Define,
+    Parameter,
+    Source,
+    checked_defines,
+    read_kernel_file,
+)
 from workbench.runtime.tensors import FLOAT_MAX, per_rank, require_choice, require_integer
 
 _MAX_BLOCKS = 1 << 20  # the epoch counts leaving blocks in 20 bits
@@ -60,7 +67,7 @@ class Kernel:
             "cluster": cluster,
             "shared_bytes": shared_bytes,
             "workspace": workspace,
-            "defines": dict(defines or {}),
+            "defines": checked_defines(defines),
         }
 
     @staticmethod
@@ -117,7 +124,7 @@ class Kernel:
                 f"{self.name} has no option {min(unknown)!r}; it has {', '.join(self._options)}."
             )
         chosen = self._options | options
-        defines = self._options["defines"] | dict(options.get("defines") or {})
+        defines = self._options["defines"] | checked_defines(options.get("defines"))
         values = self._checked(group, arguments, defines)
         sizes = [
             max(tensor.nbytes for tensor in value)
@@ -227,9 +234,6 @@ class Kernel:
             else _numbers(group, parameter, value)
             for parameter, value in zip(parameters, arguments, strict=True)
         ]
-        for name, value in defines.items():
-            if not name.isidentifier() or not (isinstance(value, int) or value in C_TYPES):
-                raise InvalidArgument(f"Cannot define {name!r} as {value!r}: use an int or dtype.")
         return values
 
     def _tensors(

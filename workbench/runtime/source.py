@@ -41,6 +41,20 @@ _NEEDLESS_INCLUDE = re.compile(
 )
 
 
+def checked_defines(defines: object) -> dict[str, Define]:
+    if defines is None:
+        return {}
+    if not isinstance(defines, Mapping):
+        raise InvalidArgument(f"defines must be a dict of names, not a {type(defines).__name__}.")
+    for name, value in defines.items():
+        is_type = isinstance(value, torch.dtype) and value in C_TYPES
+        if not (
+            isinstance(name, str) and name.isidentifier() and (is_type or isinstance(value, int))
+        ):
+            raise InvalidArgument(f"Cannot define {name!r} as {value!r}: use an int or dtype.")
+    return dict(defines)
+
+
 def _blanks(text: str) -> str:
     return re.sub(r"[^\n]", " ", text)
 
