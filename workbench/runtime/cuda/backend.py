@@ -11,7 +11,7 @@ import torch
 
 from workbench.runtime.backend import MAX_RANK_STREAMS, Backend, Budget, HostWork, Variant, Window
 from workbench.runtime.cpu import shared_memory
-from workbench.runtime.cuda import driver, host_thread, symmetric
+from workbench.runtime.cuda import crowding, driver, host_thread, symmetric
 from workbench.runtime.cuda.compiler import build_cubin
 from workbench.runtime.errors import CompileError, InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.launch import Call
@@ -112,7 +112,7 @@ class CudaBackend(Backend):
         for gpu in self._gpus:
             with torch.cuda.device(gpu):
                 launcher = self._launcher(variant, gpu, variant.cluster, hosted, timeline=False)
-                resident.append(launcher.resident_blocks(self._multiprocessors))
+                resident.append(launcher.footprint.resident)
         each = min(resident) // (self._ranks_per_gpu * sharers)
         return each - each % variant.cluster
 
@@ -223,16 +223,11 @@ class CudaBackend(Backend):
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
 
     def _fit_together(self, earlier: driver.Launcher | bool, later: driver.Launcher) -> bool:
-        """For launches that each take at most half of the room.
-
-        Two kernels with different amounts of shared memory have deadlocked on a full GPU, as if
-        they could not share a multiprocessor. One that has none has mixed with all others.
-        """
         if isinstance(earlier, bool):
             return earlier
-        mix = earlier.needs == later.needs or not (earlier.needs and later.needs)
-        blocks = (earlier.blocks + later.blocks) * self._ranks_per_gpu
-        return mix or self._ranks_per_gpu == 1 or blocks <= self._multiprocessors
+        return crowding.fit_together(
+            earlier.footprint, later.footprint, self._ranks_per_gpu, self._multiprocessors
+        )
 
     def _prepare(self, call: Call) -> list[tuple[driver.Launcher, int, list[int], bool]]:
         plan = call.plan

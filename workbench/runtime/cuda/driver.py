@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import weakref
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from cupy.cuda import Device, function, runtime
 from torch import Tensor
 
 from workbench.runtime.backend import Variant
+from workbench.runtime.cuda.crowding import Footprint
 from workbench.runtime.errors import InternalError, InvalidArgument
 from workbench.runtime.tensors import ceil_div
 
@@ -61,7 +62,7 @@ class Launcher:
         self, cubin: Path, variant: Variant, device: int, grid: tuple[int, int], hopper: bool
     ) -> None:
         self._function = _function(cubin, f"wb_{variant.source.name}", device)[0]
-        self._variant = variant
+        self._variant, self._cubin, self._device, self._blocks = variant, cubin, device, grid[0]
         most = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
         if variant.threads > most:
             raise InvalidArgument(
@@ -72,11 +73,6 @@ class Launcher:
             status = driver.cuFuncSetAttribute(self._function, dynamic, variant.shared_bytes)[0]
             if status != _SUCCESS:
                 raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
-        static = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
-        # Blocks with equal needs surely get one split of a multiprocessor's L1 and shared memory.
-        uses_shared = static + variant.shared_bytes > 0
-        self.needs = uses_shared and (cubin, variant.threads, variant.shared_bytes)
-        self.blocks = grid[0]
 
         attributes = []
         if variant.cluster > 1:
@@ -99,15 +95,21 @@ class Launcher:
         self._stream = -1
         self._pointers = (ctypes.c_char_p * 1)()
 
-    def resident_blocks(self, multiprocessors: int) -> int:
-        variant = self._variant
+    @cached_property
+    def footprint(self) -> Footprint:
+        variant, sharing = self._variant, _FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        stacked = checked(
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                self._function, variant.threads, variant.shared_bytes
+            )
+        )
+        resident = stacked * torch.cuda.get_device_properties(self._device).multi_processor_count
         if variant.cluster > 1:
             clusters = checked(driver.cuOccupancyMaxActiveClusters(self._function, self._config))
-            return int(clusters * variant.cluster)
-        each = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-            self._function, variant.threads, variant.shared_bytes
-        )
-        return int(checked(each) * multiprocessors)
+            resident = clusters * variant.cluster
+        shared_bytes = self._attribute(sharing) + variant.shared_bytes
+        build = self._cubin, variant.threads
+        return Footprint(build, self._blocks, int(stacked), int(resident), shared_bytes)
 
     def launch(self, stream: int, parameters: bytes) -> None:
         if stream != self._stream:

@@ -1,0 +1,38 @@
+"""Whether a rank's launch may start early, on a GPU that holds several ranks' streams.
+
+A grid that starts early and finds no place holds up the grids behind it. One of those may be a
+slower rank's, which the running ones wait for. So it has to fit, wherever their blocks have landed.
+"""
+
+from typing import NamedTuple
+
+from workbench.runtime.tensors import ceil_div
+
+# Kernels that split L1 and shared memory differently cannot share a multiprocessor. On an H200,
+# those that need up to this much of one get the same split as those that need none.
+_USUAL_SHARED_BYTES = 32 << 10
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+
+
+class Footprint(NamedTuple):
+    build: object
+    blocks: int  # of one rank
+    stacked: int  # how many an empty multiprocessor holds
+    resident: int  # and an empty GPU
+    shared_bytes: int  # of a block
+
+
+def fit_together(earlier: Footprint, later: Footprint, ranks: int, multiprocessors: int) -> bool:
+    if ranks == 1 or (earlier.blocks + later.blocks) * ranks <= multiprocessors:
+        return True
+    spoiled = earlier.blocks * ceil_div(later.stacked, earlier.stacked)  # places, at worst
+    return _split_alike(earlier, later) and (spoiled + later.blocks) * ranks <= later.resident
+
+
+def _split_alike(first: Footprint, second: Footprint) -> bool:
+    if first.shared_bytes and second.shared_bytes:
+        return (first.build, first.shared_bytes) == (second.build, second.shared_bytes)
+    return all(
+        each.stacked * (each.shared_bytes + _RESERVED_BYTES) <= _USUAL_SHARED_BYTES
+        for each in (first, second)
+    )
