@@ -37,9 +37,9 @@ struct Route {
 
 // `targets`, `counts` and `chunks` are as the dispatch left them. `in_slot` says that `y` is the
 // slot's values. With a `norm_depth` the sums go through the norm, and a token's units are padded
-// to that many for each warp of a cluster. WB_RESIDENT blocks must fit on a multiprocessor.
-// Without `fixed_steps`, the ranks' token counts say how many steps there are.
-__global__ void __launch_bounds__(256, WB_RESIDENT)
+// to that many for each warp of a cluster. WB_RESIDENT blocks of WB_THREADS must fit on a
+// multiprocessor. Without `fixed_steps`, the ranks' token counts say how many steps there are.
+__global__ void __launch_bounds__(WB_THREADS, WB_RESIDENT)
     moe_combine(wb::Launch launch, const Pack* y, Pack* out, const wb::u32* targets,
                 const wb::u64* chunks, const int* counts, const int* places, const float* weights,
                 const Pack* shared, const Pack* residual, const Pack* weight, Pack* residual_out,

@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.bench.timer import Timed, interleave
 from workbench.experiments.compare import first_difference
 from workbench.experiments.record import Expected
 from workbench.moe import exchange_plan
@@ -19,7 +21,7 @@ def make(world, hidden, max_tokens, *, fenced=None, **options):
         if fenced is not None:
             patch.setattr(exchange_plan, "wants_fences", lambda *_: fenced)
         sizes = {"experts": EXPERTS, "hidden": hidden, "top_k": 3, "max_tokens": max_tokens}
-        return wb.moe.Exchange(world, **sizes, **options)
+        return wb.moe.Exchange(world, **sizes | options)
 
 
 def draw(world, counts, hidden, dtype=torch.bfloat16, weight_dtype=None, seed=0):
@@ -154,6 +156,21 @@ def test_a_graph_replays_with_new_tokens(ranks, most):
                 x.random_(-9, 10), ids.random_(-3, EXPERTS + 3)
             graph.replay()
             assert not first_difference(got, exact(sending, "by_rank", **operands), None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [2880, 7168])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_every_grid_runs_back_to_back_on_a_stream_for_each_rank(ranks, hidden):
+    with wb.World(ranks, backend="cuda", timeout=2.0) as world:
+        for tokens in (count // ranks for count in (16, 32, 64, 128, 256)):
+            exchange = make(world, hidden, tokens, experts=24)
+            sending, operands = draw(world, [tokens] * ranks, hidden)
+            run = partial(round_trip, exchange, sending, **operands)
+            expected = run()
+            timed = Timed(world, run, "graph", rank_streams=True, calls=40)
+            interleave([timed], 10)
+            assert all(map(torch.equal, chain(*timed.result), chain(*expected)))
 
 
 def test_bad_operands_are_refused_and_leave_the_dispatch_open():

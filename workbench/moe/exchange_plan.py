@@ -18,7 +18,7 @@ from workbench.runtime.tensors import ceil_div, dtype_name
 
 SEND, RECEIVE, BOTH = 1, 2, 3  # kernels/moe/slot.cuh
 _HALVES = {SEND: "send half", RECEIVE: "receive half", BOTH: "whole"}
-_NARROW, _THREADS = 128, 256
+_NARROW, _THREADS, _WIDE = 128, 256, 512
 _DEPTH = 4  # kernels/moe/payload.cuh
 # Threads, depth, and the most blocks for a multiprocessor. With one peer a thread stores little.
 _SHAPES_OF_TWO = ((256, 1, 1), (256, 2, 1), (256, 4, 1), (256, 4, 2))
@@ -132,15 +132,21 @@ def plan_combine(
         cluster, threads, depth = _spread_token(group, sizes)
         token_units = cluster * threads * depth // 32
     lanes, room = sizes.max_tokens * token_units * 32, budget.multiprocessors * budget.threads
-    # With one peer, 64 registers are enough, unless the norm's operands wait beside a poll. With
-    # more they are worth it where they make room for the next launch.
-    lean = group.size <= 2 and (norm is None or sizes.fenced)
-    lean |= norm is None and room // 2 < lanes <= room
-    defines: dict[str, Define] = {"T": sizes.dtype, "WB_RESIDENT": 4 if lean else 2}
+    if norm is None:
+        # With one peer, 64 registers are enough. With more they are worth it where they make room
+        # for the next launch.
+        lean = group.size <= 2 or room // 2 < lanes <= room
+    else:
+        # A block stands still while it sums a row, so with rows to spare more blocks pay: up to
+        # the plain combine's number, since each has flags to send.
+        lean = sizes.max_tokens > budget.multiprocessors and (group.size <= 2 or threads > _THREADS)
+    bound = _THREADS if threads <= _THREADS else _WIDE
+    defines: dict[str, Define] = {"T": sizes.dtype, "WB_THREADS": bound}
+    defines["WB_RESIDENT"] = (1 + lean) * _WIDE // bound
     room *= 2 if lean else 1
     share = 1 << (threads - 1).bit_length()  # of the room, which a block takes
     most = room // 2 if lanes * share <= room // 2 * threads else room
-    wanted = ceil_div(lanes, threads * cluster)
+    wanted = ceil_div(lanes, threads * cluster * max(depth, 1))
     blocks = max(min(wanted, most // (share * cluster)), 1) * cluster
     details = _describe(sizes, slot, halves) + ", with the norm" * (norm is not None)
     while True:  # clusters may leave some of the room unused, which only their build tells
@@ -172,11 +178,17 @@ def plan_combine(
 def _spread_token(group: Group, sizes: Sizes) -> tuple[int, int, int]:
     """A cluster's blocks, their threads, and the steps in which they cover a row for the norm."""
     budget, packs = group.budget(), sizes.row_bytes // 16
-    most = min(_THREADS, budget.threads)
-    # One multiprocessor's loads limit a block with many peers, so use more while some are idle.
-    narrow = group.size > 2 and sizes.max_tokens * ceil_div(packs, 128) <= budget.multiprocessors
-    cluster = ceil_div(packs, min(128, most) if narrow else most)
+    # One multiprocessor's loads limit a block, so a row takes many while some are idle. With many
+    # peers, two narrow blocks on each are better still.
+    shapes = [(_NARROW, 2)] * (group.size > 2) + [(_THREADS, 1), (_WIDE, 1)]
+    for width, stacked in shapes:
+        cluster = ceil_div(packs, min(width, budget.threads))
+        if sizes.max_tokens * cluster <= stacked * budget.multiprocessors:
+            break
+    else:
+        cluster = ceil_div(cluster, 2)
     cluster = min(cluster, budget.cluster, budget.multiprocessors)
+    most = min(max(width, _THREADS), budget.threads)
     depth = ceil_div(packs, cluster * most)
     return cluster, ceil_div(packs, cluster * depth * 32) * 32, depth
 
