@@ -70,7 +70,7 @@ def test_it_gives_the_bits_of_the_two_calls(world, name):
         bits = [[own.view(torch.int32) for own in each] for each in (got.weights, weights)]
         assert_equal((bits[0], ours.count, ours.load), (bits[1], theirs.count, theirs.load))
 
-    for counts in ([1, 0], [128, 9], [129, 3], [0, 0])[: 4 if name == "odd" else 2]:
+    for counts in ([1, 0], [96, 9], [97, 3], [0, 0])[: 4 if name == "odd" else 2]:
         agree(counts)
     flags = dict.fromkeys(("first", "last", "offset_by_rank"), st.booleans())
     tokens = st.integers(0, 40)
@@ -91,7 +91,7 @@ def test_it_gives_the_bits_of_the_two_calls(world, name):
 def test_a_decode_batch_is_one_launch_and_matches_float64(world):
     experts, slots, options = SHAPES["odd"]
     placement, statistics = placement_of(experts, slots), Statistics(world, experts)
-    held = 16 * world.budget().cluster
+    held = min(16 * world.budget().cluster, 96)
     for tokens, launches in ((3, 1), (held, 1), (held + 1, 2)):
         logits = draw(world, [tokens, 2], experts)
         with recording(world) as launched:

@@ -11,6 +11,7 @@ from workbench.runtime.tensors import ceil_div
 KERNELS = ("moe_gate", "moe_gate_route")
 _ROUTING_THREADS = 512  # in a cluster of 8, a warp for each bit of kernels/moe/moe_gate_route.cu
 _FEW_TOKENS = 8  # more would queue for one multiprocessor's issue slots
+_MOST_TOKENS = 96  # and these for a cluster's, for longer than a second launch takes
 
 
 def plan_gate(
@@ -52,7 +53,7 @@ def plan_gate(
             alone(), router.plan(torch.int32, 0)
             routing(router, 1, threads), routing(router, budget.cluster, threads)
         blocks = 1 if tokens <= min(_FEW_TOKENS, threads // 32) else budget.cluster
-        if 32 * tokens > blocks * threads:
+        if tokens > min(_MOST_TOKENS, blocks * threads // 32):
             return alone(), False
         return routing(router, blocks, threads), True
 
