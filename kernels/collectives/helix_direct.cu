@@ -44,7 +44,11 @@ __global__ void __launch_bounds__(512, 2)
     }
   }
   for_statistics(Field(stats, strides, 1, axes, peer), comm.rank(),
-                 [&](Words words, auto place) WB_LAMBDA { comm.store(peer, place, words.load()); });
+                 [&](Words words, auto place) WB_LAMBDA {
+                   Pack pack = {};
+                   words.load(pack);
+                   comm.store(peer, place, pack);
+                 });
   wb::phase("meet");
   comm.meet();  // all that the peers put has landed
   for_statistics(Field(stats_out, strides, 3, axes, peer), peer,

@@ -16,12 +16,11 @@ struct Words {
   wb::u32* at;
   int count;
 
-  __device__ __forceinline__ Pack load() const {
-    Pack pack = {};
+  // The other words of `pack` stay as they are.
+  __device__ __forceinline__ void load(Pack& pack) const {
 #pragma unroll
     for (int w = 0; w < 4; ++w)
       if (w < count) pack.word[w] = at[w];
-    return pack;
   }
   __device__ __forceinline__ void store(const Pack& pack) const {
 #pragma unroll

@@ -62,9 +62,7 @@ struct Trade {
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
         if (has(step, d)) held[d] = read_pack(places.at[d], pace == STREAMED);
-#pragma unroll
-      for (int w = 0; w < 4; ++w)
-        if (w < words.count) held[DEPTH].word[w] = words.at[w];
+      words.load(held[DEPTH]);
     };
 
     if (pace == SMALL) {

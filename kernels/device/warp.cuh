@@ -21,12 +21,18 @@ WB_VERB u32 warp_largest(u32 word) {
 #endif
 }
 
+// Floats other than NaN compare as their keys do: the sign bit flipped, and a negative one's rest.
+WB_VERB u32 ordered_key(float value) {
+  const int bits = __float_as_int(value);
+  return bits ^ (bits >> 31 | 1u << 31);
+}
+WB_VERB float from_ordered_key(u32 key) {
+  return __uint_as_float(key ^ (int(~key) >> 31 | 1u << 31));
+}
+
 // None may be NaN.
 WB_VERB float warp_largest(float value) {
-  // With the bits of negative floats flipped, they compare as integers.
-  const int bits = __float_as_int(value);
-  const int largest = warp_largest(u32(bits ^ (bits >> 31 | 1u << 31)));
-  return __int_as_float(largest ^ (~largest >> 31 | 1u << 31));
+  return from_ordered_key(warp_largest(ordered_key(value)));
 }
 
 }  // namespace wb

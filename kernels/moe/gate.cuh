@@ -6,11 +6,8 @@ constexpr int MOST_PER_LANE = 32;
 constexpr wb::u32 NOT_A_CHOICE = 0, NAN_KEY = 1, MINUS_INFINITY_KEY = 0x007fffff;
 
 __device__ __forceinline__ wb::u32 key_of(float score) {
-  const wb::u32 bits = __float_as_uint(score + 0.f);  // -0 ties with 0
-  return score != score ? NAN_KEY : bits ^ (int(bits) >> 31 | wb::SIGN_BIT);
-}
-__device__ __forceinline__ float score_of(wb::u32 key) {
-  return __uint_as_float(key ^ (int(~key) >> 31 | wb::SIGN_BIT));
+  const wb::u32 key = wb::ordered_key(score + 0.f);  // -0 ties with 0
+  return score != score ? NAN_KEY : key;
 }
 
 // Whether this lane's group is among the best. A group has `team` lanes.
@@ -27,7 +24,8 @@ __device__ __forceinline__ bool in_best_groups(const wb::u32* keys, int per_lane
     second = max(max(second, __shfl_xor_sync(~0u, second, distance)), min(best, other));
     best = max(best, other);
   }
-  const wb::u32 own = two_best ? key_of(score_of(best) + score_of(second)) : best;
+  const wb::u32 own =
+      two_best ? key_of(wb::from_ordered_key(best) + wb::from_ordered_key(second)) : best;
   const int group = threadIdx.x % 32 / team;
   int better = 0;
 #pragma unroll
@@ -96,7 +94,7 @@ struct Gate {
 #pragma unroll
       for (int i = 0; i < MOST_PER_LANE; ++i)
         if (i < per_lane && i < count) largest = max(largest, key_of(scores[i]));
-      const float most = score_of(wb::warp_largest(largest));
+      const float most = wb::from_ordered_key(wb::warp_largest(largest));
 #pragma unroll
       for (int i = 0; i < MOST_PER_LANE; ++i)
         if (i < per_lane) total += scores[i] = i < count ? expf(scores[i] - most) : 0.f;
