@@ -12,7 +12,8 @@ constexpr int COUNT_PACKS = 64;
 
 __global__ void __launch_bounds__(512, 2)
     move_staged(wb::Comm comm, wb::List<const char*> x, wb::List<char*> out,
-                wb::List<long> row_bytes, int pattern, int root, wb::List<wb::u64> ends, int runs) {
+                wb::List<long> row_bytes, int pattern, int root, wb::List<wb::u64> ends, int runs,
+                bool streamed) {
   __shared__ int steps_with[64];
   const int size = comm.size(), rank = comm.rank();
   const Routes routes{pattern, root, rank, ends};
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(512, 2)
       const char* from = x[sent.tensor] + sent.offset;
       char* own = out[sent.tensor] + find(routes.from(rank), step, item % runs).offset;
       if (peer == rank && own == from) continue;
-      Run run(sent.bytes);
+      Run run(sent.bytes, streamed);
       run.load(from);
       if (peer == rank) run.store(own);
       else run.put(comm, peer, slot(step, rank, item % runs));
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(512, 2)
       const int peer = (rank + 1 + item / runs) % size;
       const auto received = find(routes.from(peer), step, item % runs);
       if (received.bytes <= 0) continue;
-      Run run(received.bytes);
+      Run run(received.bytes, streamed);
       run.get(comm, slot(step, peer, item % runs));
       run.store(out[received.tensor] + received.offset);
     }

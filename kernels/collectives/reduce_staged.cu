@@ -13,7 +13,7 @@ enum Delivery { KEPT, STAGED, DIRECT };
 
 __global__ void __launch_bounds__(512, 2)
     reduce_staged(wb::Comm comm, const char* x, char* out, long offset, long bytes, long share,
-                  int op, int delivery, int runs) {
+                  int op, int delivery, int runs, bool streamed) {
   const int size = comm.size(), rank = comm.rank();
   const auto buffer = comm.buffer<Pack>();
   const auto slot = [&](bool results, int step, int source) {
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(512, 2)
     for (int item = warp_index(); exists(step) && item < (size - 1) * runs; item += warp_count()) {
       const int peer = (rank + 1 + item / runs) % size;
       const long from = start(step) + item % runs * RUN_BYTES;
-      Run run(left(peer, from));
+      Run run(left(peer, from), streamed);
       if (run.bytes > 0) move(peer, run, item % runs * RUN_PACKS, peer * share + from);
     }
   };
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(512, 2)
       const long from = start(step) + pack * long(sizeof(Pack)), count = left(rank, from),
                  at = rank * share + from;
       if (count <= 0) break;
-      const Pack own = wb::load_bytes(x + at, count);
+      const Pack own = wb::load_bytes(x + at, count, streamed);
       Reduction<Pack> reduction;
       constexpr int HALF = (BATCH + 1) / 2;  // within 64 registers
 #pragma unroll(WB_RANKS <= 8 ? 2 : 1)
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(512, 2)
           if (first + i < size) reduction.take(op, first + i == 0, terms[i]);
       }
       const Pack result = reduction.result(op, size);
-      wb::store_bytes(out + (delivery == KEPT ? from : at), result, count);
+      wb::store_bytes(out + (delivery == KEPT ? from : at), result, count, streamed);
       if (delivery == KEPT) continue;
       // A peer that has met us in this call is done with its output, and has sent these bytes.
       const auto to = delivery == DIRECT ? (comm.registered<char>() + offset + at).as<Pack>()

@@ -8,14 +8,18 @@ constexpr long RUN_BYTES = RUN_PACKS * sizeof(Pack);
 __device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
 __device__ __forceinline__ int warp_count() { return blockDim.x / 32; }
 
-// Holds the first `bytes` bytes from somewhere, or a whole run's if there are more.
+// Holds the first `bytes` bytes from somewhere, or a whole run's if there are more. Tensors
+// that are too large for L2 are `streamed`, which leaves it to the buffer.
 struct Run {
   long bytes;
+  bool streamed;
   Pack held[DEPTH] = {};
 
-  __device__ __forceinline__ explicit Run(long bytes) : bytes(bytes) {}
+  __device__ __forceinline__ explicit Run(long bytes, bool streamed = false)
+      : bytes(bytes), streamed(streamed) {}
   __device__ __forceinline__ static int pack(int i) { return i * 32 + threadIdx.x % 32; }
-  __device__ __forceinline__ long left(int i) const { return bytes - pack(i) * long(sizeof(Pack)); }
+  __device__ __forceinline__ static long offset(int i) { return pack(i) * long(sizeof(Pack)); }
+  __device__ __forceinline__ long left(int i) const { return bytes - offset(i); }
   __device__ __forceinline__ bool is_whole(const void* at) const {
     return bytes >= RUN_BYTES && wb::u64(at) % sizeof(Pack) == 0;
   }
@@ -23,22 +27,20 @@ struct Run {
   __device__ __forceinline__ void load(const char* from) {
     if (is_whole(from)) {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i) held[i] = reinterpret_cast<const Pack*>(from)[pack(i)];
+      for (int i = 0; i < DEPTH; ++i) held[i] = wb::read_pack(from + offset(i), streamed);
     } else {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i)
-        held[i] = wb::load_bytes(from + pack(i) * sizeof(Pack), left(i));
+      for (int i = 0; i < DEPTH; ++i) held[i] = wb::load_bytes(from + offset(i), left(i));
     }
   }
 
   __device__ __forceinline__ void store(char* to) const {
     if (is_whole(to)) {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i) reinterpret_cast<Pack*>(to)[pack(i)] = held[i];
+      for (int i = 0; i < DEPTH; ++i) wb::write_pack(to + offset(i), held[i], streamed);
     } else {
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i)
-        wb::store_bytes(to + pack(i) * sizeof(Pack), held[i], left(i));
+      for (int i = 0; i < DEPTH; ++i) wb::store_bytes(to + offset(i), held[i], left(i));
     }
   }
 

@@ -148,8 +148,8 @@ WB_VERB void store_pack(T* to, const Pack& pack, int count, bool whole, bool str
 }
 
 // Up to 16 bytes at any address, padded with zeros: one access if they allow it.
-WB_VERB Pack load_bytes(const char* from, long count) {
-  if (count >= 16 && u64(from) % 16 == 0) return *reinterpret_cast<const Pack*>(from);
+WB_VERB Pack load_bytes(const char* from, long count, bool streamed = false) {
+  if (count >= 16 && u64(from) % 16 == 0) return read_pack(from, streamed);
   u64 low = 0, high = 0;
 #pragma unroll 1
   for (int i = int(min(max(count, 0l), 16l)) - 1; i >= 0; --i) {
@@ -159,11 +159,8 @@ WB_VERB Pack load_bytes(const char* from, long count) {
   return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
 }
 
-WB_VERB void store_bytes(char* to, const Pack& pack, long count) {
-  if (count >= 16 && u64(to) % 16 == 0) {
-    *reinterpret_cast<Pack*>(to) = pack;
-    return;
-  }
+WB_VERB void store_bytes(char* to, const Pack& pack, long count, bool streamed = false) {
+  if (count >= 16 && u64(to) % 16 == 0) return write_pack(to, pack, streamed);
   u64 low = u64(pack.word[1]) << 32 | pack.word[0], high = u64(pack.word[3]) << 32 | pack.word[2];
 #pragma unroll 1
   for (int i = 0; i < min(count, 16l); ++i) {

@@ -9,7 +9,7 @@ from workbench.bench.measure import first_fault
 from workbench.experiments import all_experiments
 from workbench.experiments.record import Unavailable
 
-_MOVES = [{"tokens": 200, "hidden": 7168}]
+_MOVES = [{"tokens": 200, "hidden": 7168}, {"tokens": 700, "hidden": 7168}]
 _ROWS = [{"tokens": 1}, {"tokens": 700}]
 # Beyond the check's points, which are sized for the emulator's narrow grids.
 LARGER = {
@@ -21,7 +21,7 @@ LARGER = {
     "helix_all_to_all": [{"entries": 100}, {"entries": 1500}],
     "helix_reduce": [{"entries": 100}, {"entries": 1500}],
     "moe_exchange": [{"tokens": 3}, {"tokens": 50, "wire": "fp8"}, {"tokens": 300}],
-    "moe_exchange_rmsnorm": [{"tokens": 3}, {"tokens": 70}],
+    "moe_exchange_rmsnorm": [{"tokens": 3}, {"tokens": 16}, {"tokens": 30}, {"tokens": 70}],
 }
 
 

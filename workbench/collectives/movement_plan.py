@@ -8,6 +8,7 @@ from torch import Tensor
 from workbench.collectives.steps import (
     RUN_BYTES,
     UNIT_BYTES,
+    is_streamed,
     most_blocks,
     plan_steps,
     tagged_grid,
@@ -55,18 +56,18 @@ def move(
     dtypes = tuple(dtype_name(tensor.dtype) for tensor in x[0])
     place = found and (found.number, found.offset)
     problem = Move(operation, pattern, root, tuple(row_bytes), dtypes, place, kernel)
-    name, plan, count = group.planned(problem, lambda: _plan(group, problem))
+    name, plan, trailing = group.planned(problem, lambda: _plan(group, problem))
     if name == "move_direct":
         assert found is not None
         first = [own[0] for own in x], [own[0] for own in out]
         plan.launch(*first, found.offset, row_bytes[0], pattern, root, registered=found.window)
     elif name == "move_tagged":
-        plan.launch(x, out, problem.row_bytes, pattern, root, count)
+        plan.launch(x, out, problem.row_bytes, pattern, root, *trailing)
     else:
-        plan.launch(x, out, problem.row_bytes, pattern, root, ends or (), count)
+        plan.launch(x, out, problem.row_bytes, pattern, root, ends or (), *trailing)
 
 
-def _plan(group: Group, problem: Move) -> tuple[str, Plan, int]:
+def _plan(group: Group, problem: Move) -> tuple[str, Plan, tuple[int, ...]]:
     even, tensors = problem.pattern != UNEVEN, len(problem.row_bytes)
     units = max(sum(ceil_div(nbytes, UNIT_BYTES) for nbytes in problem.row_bytes), 1)
     grid = tagged_grid(group, units * group.size) if even else None
@@ -80,10 +81,11 @@ def _plan(group: Group, problem: Move) -> tuple[str, Plan, int]:
     kernel = problem.kernel or Kernel.builtin(name)
 
     threads, constants = group.budget().threads, {"pattern": problem.pattern}
-    workspace_name, nbytes, count = "staging", 0, 0
+    workspace_name, nbytes = "staging", 0
+    trailing: tuple[int, ...] = ()
     if name == "move_tagged":
         assert grid is not None
-        blocks, workspace_name, count = grid[0], "sentinel", units
+        blocks, workspace_name, trailing = grid[0], "sentinel", (units,)
         variant = kernel.variant(group, grid[1], constants=constants, list_words=3 * tensors)
         nbytes = units * group.size * PACK_BYTES
     elif name == "move_direct":
@@ -92,9 +94,13 @@ def _plan(group: Group, problem: Move) -> tuple[str, Plan, int]:
         blocks = min(most_blocks(group, variant), wanted)
     else:
         words = 3 * tensors + (0 if even else group.size)
-        variant = kernel.variant(group, threads, constants=constants, list_words=words)
         padded = sum(ceil_div(each, RUN_BYTES) * RUN_BYTES for each in problem.row_bytes)
-        blocks, count, nbytes = plan_steps(group, variant, padded if even else None, areas=1)
+        constants["streamed"] = problem.pattern == ALL_TO_ALL and is_streamed(
+            group, padded * group.size
+        )
+        variant = kernel.variant(group, threads, constants=constants, list_words=words)
+        blocks, runs, nbytes = plan_steps(group, variant, padded if even else None, areas=1)
+        trailing = runs, constants["streamed"]
 
     sizes = ", ".join(map("{} bytes of {}".format, problem.row_bytes, problem.dtypes))
     details = f"{sizes} a {'peer' if even else 'row'}, {name}"
@@ -109,4 +115,4 @@ def _plan(group: Group, problem: Move) -> tuple[str, Plan, int]:
         operation=problem.operation,
         details=details,
     )
-    return name, plan, count
+    return name, plan, trailing

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.collectives.steps import UNIT_BYTES, plan_steps, tagged_grid
+from workbench.collectives.steps import UNIT_BYTES, is_streamed, plan_steps, tagged_grid
 from workbench.collectives.sum_config import PACK_BYTES
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.group import Group
@@ -79,11 +79,13 @@ def _plan(group: Group, problem: Reduction) -> tuple[Plan, tuple[int, ...]]:
     else:
         delivery = KEPT if scatter else DIRECT if problem.registered else STAGED
         share = out_bytes if scatter else ceil_div(out_bytes, group.size * PACK_BYTES) * PACK_BYTES
-        constants = {"op": op, "delivery": delivery}
+        streamed = is_streamed(group, problem.nbytes)
+        constants = {"op": op, "delivery": delivery, "streamed": streamed}
         variant = kernel.variant(group, group.budget().threads, 1, defines, constants)
         blocks, runs, nbytes = plan_steps(group, variant, share, areas=1 + (delivery == STAGED))
         offset = problem.registered[1] if problem.registered else 0
-        workspace_name, trailing = "staging", (offset, problem.nbytes, share, op, delivery, runs)
+        workspace_name = "staging"
+        trailing = offset, problem.nbytes, share, op, delivery, runs, streamed
         details += f" at {problem.registered}" * (delivery == DIRECT)
     plan = kernel.plan(
         group,

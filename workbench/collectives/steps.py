@@ -10,6 +10,7 @@ RUN_BYTES = 2048
 UNIT_BYTES = 8  # kernels/collectives/tagged.cuh
 # Runs that a block stages in a step, over all peers: few enough for the buffers to stay in L2.
 STEP_RUNS_A_WARP = 2
+_STREAMED_BYTES = 192 << 10  # of a message, for each multiprocessor
 
 
 class Steps(NamedTuple):
@@ -21,6 +22,11 @@ class Steps(NamedTuple):
 def most_blocks(group: Group, variant: Variant) -> int:
     """Two on a multiprocessor, so that one copies while the other waits."""
     return max(min(2 * group.budget().multiprocessors, group.resident_blocks(variant)), 1)
+
+
+def is_streamed(group: Group, message_bytes: int) -> bool:
+    """Whether the tensors would push the buffers out of L2."""
+    return message_bytes >= _STREAMED_BYTES * group.budget().multiprocessors
 
 
 def plan_steps(group: Group, variant: Variant, peer_bytes: int | None, areas: int) -> Steps:
