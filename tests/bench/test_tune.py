@@ -1,4 +1,6 @@
 import json
+import signal
+import threading
 from dataclasses import replace
 
 import pytest
@@ -133,6 +135,29 @@ def test_an_interrupt_keeps_what_was_found_and_the_next_call_goes_on(clock, file
     assert list(table.search) == ["earlier", "earlier", "full"]
     assert list(table.latency_us) == [5, 5, 6]
     assert list(tune(tokens=1, again=True).latency_us) == [6]
+
+
+@pytest.mark.gpu
+def test_a_real_search_survives_a_signal_and_a_damaged_file(file):
+    sizes, ended = {"tokens": [1, 2, 3, 4], "hidden": 2880}, threading.Event()
+
+    def interrupt_once_a_point_is_kept():
+        while not ended.wait(0.01):
+            if file.exists():
+                return signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with wb.World(2, backend="cuda") as world:
+        threading.Thread(target=interrupt_once_a_point_is_kept).start()
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                wb.tune(FUSED, world=world, **sizes)
+        finally:
+            ended.set()
+        searches = list(wb.tune(FUSED, world=world, **sizes).search)
+    assert (searches[0], searches[-1]) == ("earlier", "full")
+    file.write_text(file.read_text()[:-20])
+    with pytest.warns(UserWarning, match="It is ignored"):
+        assert wb.sweep(FUSED, ranks=2, contenders=["workbench"], **sizes).correct.all()
 
 
 def test_the_plain_all_reduce_can_be_tuned_to_go_in_steps(clock):
