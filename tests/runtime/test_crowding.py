@@ -11,7 +11,7 @@ def grid(blocks, stacked, shared_bytes=0, build="a kernel"):
     return Footprint(build, blocks, stacked, stacked * MULTIPROCESSORS, shared_bytes)
 
 
-# An MoE dispatch, and then a combine with the norm, as they fared on an H200.
+# An MoE dispatch and a combine with the norm in turns, as they fared on an H200.
 @pytest.mark.parametrize(
     ("ranks", "dispatch", "combine", "ran"),
     [
@@ -26,6 +26,7 @@ def grid(blocks, stacked, shared_bytes=0, build="a kernel"):
 )
 def test_what_deadlocked_does_not_start_early(ranks, dispatch, combine, ran):
     assert fit_together(dispatch, combine, ranks, MULTIPROCESSORS) == ran
+    assert fit_together(combine, dispatch, ranks, MULTIPROCESSORS) == ran
     assert fit_together(dispatch, combine, 1, MULTIPROCESSORS)
 
 

@@ -1,7 +1,8 @@
 """Whether a rank's launch may start early, on a GPU that holds several ranks' streams.
 
-A grid that starts early and finds no place holds up the grids behind it. One of those may be a
-slower rank's, which the running ones wait for. So it has to fit, wherever their blocks have landed.
+Ranks wait for each other, so a grid that finds no place stops them all. The early grid has to fit
+among the earlier ones, or it holds up those behind it; and a slower rank's earlier grid has to fit
+among the early ones. Both must hold wherever the blocks have landed.
 """
 
 from typing import NamedTuple
@@ -25,8 +26,16 @@ class Footprint(NamedTuple):
 def fit_together(earlier: Footprint, later: Footprint, ranks: int, multiprocessors: int) -> bool:
     if ranks == 1 or (earlier.blocks + later.blocks) * ranks <= multiprocessors:
         return True
-    spoiled = earlier.blocks * ceil_div(later.stacked, earlier.stacked)  # places, at worst
-    return _split_alike(earlier, later) and (spoiled + later.blocks) * ranks <= later.resident
+    return (
+        _split_alike(earlier, later)
+        and _fits_among(later, earlier, ranks)
+        and _fits_among(earlier, later, ranks)
+    )
+
+
+def _fits_among(own: Footprint, others: Footprint, ranks: int) -> bool:
+    spoiled = others.blocks * ceil_div(own.stacked, others.stacked)  # places, at worst
+    return (spoiled + own.blocks) * ranks <= own.resident
 
 
 def _split_alike(first: Footprint, second: Footprint) -> bool:
