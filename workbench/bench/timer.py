@@ -15,6 +15,8 @@ from workbench.runtime.world import World
 MODES = ("graph", "cold", "eager")
 _SAMPLE_US = 2000.0
 _CYCLES_PER_SECOND = 2e9  # more than any GPU has, so that a spin is never too short
+# In seconds. Launching a very long graph waits for the GPU, and would double it with each sample.
+_MOST_HEAD_START = 0.05
 
 
 @contextmanager
@@ -103,7 +105,8 @@ class Timed:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         if self._graph is not None:
             # Keep the GPU busy until the host has submitted every branch of the graph.
-            torch.cuda._sleep(int((2 * self._launch_seconds + 1e-4) * _CYCLES_PER_SECOND))
+            seconds = min(2 * self._launch_seconds + 1e-4, _MOST_HEAD_START)
+            torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
         if self._mode == "cold":
             self._flush_l2()
         world = self._world
