@@ -139,6 +139,7 @@ def test_unusable_sources_are_refused(source, message):
         (lambda k, w, x: k(w, x, x[0], 4), wb.InvalidArgument, "out must be a list"),
         (lambda k, w, x: k(w, x, x, 4, thread=4), wb.InvalidArgument, "no option 'thread'"),
         (lambda k, w, x: k(w, x, x, 4, threads=2000), wb.InvalidArgument, "threads must"),
+        (lambda k, w, x: k(w, [e.cfloat() for e in x], x, 4), wb.InvalidArgument, "define 'T'"),
         (lambda k, w, x: k(w, x, x, 4, defines=3), wb.InvalidArgument, "must be a dict"),
         (lambda k, w, x: k(w, x, x, 4, defines={1: 2}), wb.InvalidArgument, "Cannot define 1"),
         (lambda k, w, x: wb.Kernel(SHIFT, defines={"N": []}), wb.InvalidArgument, "Cannot define"),

@@ -228,13 +228,12 @@ class Kernel:
                 f"{self.name} takes {len(parameters)} arguments after the world ({names}), "
                 f"not {len(arguments)}."
             )
-        values = [
+        return [
             self._tensors(group, parameter, value, defines)
             if parameter.is_pointer
             else _numbers(group, parameter, value)
             for parameter, value in zip(parameters, arguments, strict=True)
         ]
-        return values
 
     def _tensors(
         self, group: Group, parameter: Parameter, value: Any, defines: dict[str, Define]
@@ -242,8 +241,8 @@ class Kernel:
         if value is None:
             return None
         tensors = per_rank(group, parameter.name, value, shared=not parameter.is_output)
-        if parameter.type == "T" and not self.parsed.declares("T"):
-            defines.setdefault("T", tensors[0].dtype)
+        if parameter.type == "T" and "T" not in defines and not self.parsed.declares("T"):
+            defines |= checked_defines({"T": tensors[0].dtype})
         named = (dtype for dtype, names in C_TYPES.items() if parameter.type in names)
         expected = defines.get(parameter.type, next(named, None))
         for index, tensor in enumerate(tensors):
