@@ -11,7 +11,7 @@ from workbench.view.style import Plot, counted, log_y, size_label, tidy, where
 _COLOURS = ("#2aa9c9", "#0b5cad", "#8e44ad", "#34495e")  # by rank count
 
 
-def speedups(table: pd.DataFrame, rival: str, contender: str = "workbench") -> pd.Series:
+def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
     """At each point, the best time of the contenders named `rival...` over ours."""
     named = ("experiment", "ranks", "bytes", "dtype", "hidden", "dim", "channels", "experts")
     keys = [
@@ -19,7 +19,7 @@ def speedups(table: pd.DataFrame, rival: str, contender: str = "workbench") -> p
         for key in (*named, "routing", "layout", "wire")
         if key in table and table[key].notna().all()
     ]
-    ours = table[table.contender == contender].groupby(keys).latency_us.min()
+    ours = table[table.contender == "workbench"].groupby(keys).latency_us.min()
     theirs = table[table.contender.str.startswith(rival)].groupby(keys).latency_us.min()
     return (theirs / ours).dropna()
 
