@@ -12,6 +12,7 @@ def grid(blocks, stacked, shared_bytes=0, build="a kernel"):
 
 
 # An MoE dispatch and a combine with the norm in turns, as they fared on an H200.
+# How many blocks stack is worked out from their registers.
 @pytest.mark.parametrize(
     ("ranks", "dispatch", "combine", "ran"),
     [

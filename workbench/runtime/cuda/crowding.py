@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from workbench.runtime.tensors import ceil_div
 
-# Kernels that split L1 and shared memory differently cannot share a multiprocessor. On an H200,
-# those that need up to this much of one get the same split as those that need none.
+# Kernels that split L1 and shared memory differently seem unable to share a multiprocessor. On an
+# H200, 20 KiB of one mixed with a kernel that has none, and 40 KiB deadlocked.
 _USUAL_SHARED_BYTES = 32 << 10
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
