@@ -33,16 +33,18 @@ class Epilogue {
                                       float eps, float weight_bias)
       : message(message),
         kind(kind),
-        has_residual(message.early(int(residual != nullptr))),
-        residual(kind == SUMS ? nullptr : message.early(residual)),
-        weight(kind == SUMS ? nullptr : message.early(weight)),
-        out(message.early(out)),
-        residual_out(kind == SUMS ? nullptr : message.early(residual_out)),
+        residual(residual),
+        weight(weight),
+        out(out),
+        residual_out(residual_out),
         scales(scales),
         eps(eps),
         weight_bias(weight_bias),
-        per_element(message.early(__fdividef(1.f, message.hidden))) {
-    if (message.is_small() && kind != SUMS) cluster_sum.settle();
+        per_element(__fdividef(1.f, message.hidden)) {}
+
+  // All threads call this once, best while their first loads are in flight.
+  __device__ __forceinline__ void open() {
+    if (kind != SUMS) cluster_sum.open();
   }
 
   // Apart from finish, so that these loads are in flight while the thread polls.
@@ -52,7 +54,7 @@ class Epilogue {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       operands.residual.at[k] =
-          wb::load_pack(residual + tile.element[k], has_residual ? tile.count[k] : 0,
+          wb::load_pack(residual + tile.element[k], residual ? tile.count[k] : 0,
                         message.aligned, message.streamed);
 #pragma unroll
       for (int w = 0; w < WEIGHT_PACKS; ++w) {
@@ -97,14 +99,14 @@ class Epilogue {
 
  private:
   const Message& message;
-  const int kind, has_residual;
+  const int kind;
   const T* const residual;
   const W* const weight;
   O* const out;
   T* const residual_out;
   float* const scales;
   const float eps, weight_bias, per_element;
-  wb::ClusterSum cluster_sum{kind != SUMS};
+  wb::ClusterSum cluster_sum{false};
   float squares = 0.f, largest = 0.f;  // of the row so far
 
   __device__ __forceinline__ wb::Floats<T> with_gains(wb::Floats<T> z, const Operands& operands,

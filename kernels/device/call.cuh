@@ -28,10 +28,14 @@ class Call : public Launch {
 
   // Every thread calls this once, before its first wait.
   WB_VERB void handshake() {
-    if (thread_in_first_block >= size()) return;
+    // Without a branch, so that this is worked out while the epoch is on its way.
+    const int first = min(thread_in_first_block, size() - 1);
+    store_if<Order::relaxed>(thread_in_first_block == first && first != rank(),
+                             handshake_from(rank()), in_world(first), own_handshake());
     if (thread_in_first_block == 0) begun = exchange(header(BEGUN), self(), clock + TICK);
 #pragma unroll 1
-    for (int peer = thread_in_first_block; peer < size(); peer += blockDim.x)
+    for (int peer = thread_in_first_block + blockDim.x; is_narrow() && peer < size();
+         peer += blockDim.x)
       if (peer != rank())
         store<Order::relaxed>(handshake_from(rank()), in_world(peer), own_handshake());
   }
@@ -69,13 +73,14 @@ class Call : public Launch {
   WB_VERB void leave(Site site = {}) const {
     __syncthreads();  // all of the block have read the epoch before it can move on
     if (share_of_tick) add(header(EPOCH), self(), share_of_tick);
-    if (thread_in_first_block >= size()) return;
+    const bool has_heard = seen == own_handshake() || thread_in_first_block == rank();
+    const bool is_alone = thread_in_first_block != 0 || begun == clock;
+    if (thread_in_first_block >= size() || (has_heard && is_alone && !is_narrow())) return;
 #pragma unroll 1
     for (int peer = thread_in_first_block; peer < size(); peer += blockDim.x)
-      if (peer != rank() && (peer != thread_in_first_block || seen != own_handshake()))
-        wait_for_handshake(peer, site);
+      if (peer != rank()) wait_for_handshake(peer, site);
     // Another launch of this group had begun the same epoch, and not yet left it.
-    if (thread_in_first_block == 0 && begun != clock) fail(*this, Reason::overlap, rank(), 0, site);
+    if (!is_alone) fail(*this, Reason::overlap, rank(), 0, site);
   }
 
  protected:
@@ -110,6 +115,9 @@ class Call : public Launch {
  private:
   u64 begun = 0;
   mutable u64 seen = 0;
+
+  // Whether a thread has several peers to shake hands with.
+  WB_VERB bool is_narrow() const { return __builtin_expect(blockDim.x < size(), false); }
 
   // Odd, so that a fresh header holds no handshake.
   WB_VERB u64 own_handshake() const { return group.signature << 32 | (epoch() * 2 + 1); }

@@ -18,7 +18,7 @@ WB_VERB bool is_time_to_check_deadline(u32 polls) { return polls % 256 == 0; }
 WB_VERB bool has_passed(u64 since, u64 duration) { return nanoseconds() - since >= duration; }
 
 WB_VERB void hold_back(u64 duration) {
-  if (duration == 0) return;
+  if (__builtin_expect(duration == 0, true)) return;
   for (const u64 since = nanoseconds(); !has_passed(since, duration);) __nanosleep(1000);
 }
 

@@ -38,24 +38,39 @@ class ClusterSum {
     float sum, largest;
   };
 
-  // One that is not `used` takes no shared memory.
-  WB_VERB explicit ClusterSum(bool used = true)
+  // With `now` false it takes no shared memory, unless open() follows.
+  WB_VERB explicit ClusterSum(bool now = true)
       : lane(threadIdx.x % 32),
         warp(u32(thread_in_cluster()) / 32),
         warps(u32(cluster_threads()) / 32) {
-    if (!used) return;
-    // The first 32 places of a row are read whether or not there are that many warps.
-    if (threadIdx.x < 32 && lane >= warps) board().sums[0][lane] = board().sums[1][lane] = 0.f;
+    if (now) open(), wait_until_open();
+  }
+
+  // Waits for nothing, so it fits behind a load. No cluster_sync() may come before the first sum.
+  WB_VERB void open() {
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
     here = __cvta_generic_to_shared(&board());
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(here), "r"(lane % WB_CLUSTER));
-    if (threadIdx.x < 2) {
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(there)
+        : "r"(here), "r"(min(lane, WB_CLUSTER - 1)));
+    if (threadIdx.x == 0) {
       asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;" ::"r"(
-              here + 8 * threadIdx.x)
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n mbarrier.init.shared::cta.b64 [%0 + 8], 1;" ::
+              "r"(here)
           : "memory");
     }
-    cluster_sync();  // the zeros, and every block's mbarriers, are there before any is used
+    // The fence releases just the mbarriers. A releasing arrival would wait for global accesses.
+    asm volatile("fence.mbarrier_init.release.cluster;\n barrier.cluster.arrive.relaxed;" ::
+                     : "memory");
+    is_opening = true;
+#endif
+  }
+
+  // Every block's mbarriers are there before any is used. The first sum waits for that by itself.
+  WB_VERB void wait_until_open() {
+#if defined(WB_HOPPER) && WB_CLUSTER > 1
+    if (is_opening) asm volatile("barrier.cluster.wait;" ::: "memory");
+    is_opening = false;
 #endif
   }
 
@@ -82,17 +97,22 @@ class ClusterSum {
     u32 largest[2][MOST_WARPS];
   };
   u32 lane, warp, warps, round = 0;
+  bool is_opening = false;
 
   template <bool LARGEST>
   WB_VERB WithLargest reduce(float value, float magnitude) {
+    wait_until_open();
     u32 largest = LARGEST ? warp_largest(__float_as_uint(magnitude)) : 0;
     const u32 row = round % 2;
     hand_over<LARGEST>(row, warp_sum(value), largest);
     ++round;
     // Four lanes read eight sums each, which is quicker than three more shuffles.
-    const float4* sums = reinterpret_cast<const float4*>(own_board().sums[row]) + lane % 4 * 2;
-    const float4 a = sums[0], b = sums[1];
-    float total = ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+    float sums[8];
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i)
+      sums[i] = lane % 4 + 4 * i < warps ? own_board().sums[row][lane % 4 + 4 * i] : 0.f;
+    float total =
+        ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
     if (LARGEST && lane < warps) largest = own_board().largest[row][lane];
     if (__builtin_expect(warps > 32, false)) {
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The verbs of a collective. In our own kernels a rank writes to its peers and reads only its own
+// The verbs of a collective. In a push protocol a rank writes to its peers and reads only its own
 // memory; a pull protocol also reads theirs.
 #pragma once
 #include "device/call.cuh"

@@ -20,8 +20,9 @@ struct GroupParameters {
 
 struct RankParameters {
   u64 rank, first;
-  u64 delay;                    // nanoseconds
   u64 timeline;                 // address of this rank's marks
+  u64 delay;                    // nanoseconds
+  u64 header, workspace;        // its own, so that the first loads need look nothing up
   u64 arguments[WB_ARGUMENTS];  // a word for each, then the items of the lists
 };
 
@@ -57,8 +58,8 @@ class Launch {
       : group(group),
         own(own),
         own_rank(int(own.rank)),
-        own_header(group.header.base[self()]),
-        own_workspace(group.workspace.base[self()]),
+        own_header(own.header),
+        own_workspace(own.workspace),
         half_bytes(u32(group.workspace.bytes / 2)),
         thread_in_first_block(blockIdx.x == 0 ? threadIdx.x : NO_THREAD),
         share_of_tick(threadIdx.x != 0  ? 0

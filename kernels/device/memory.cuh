@@ -148,7 +148,7 @@ WB_VERB void store(Symmetric<T> at, int owner, const T& value) {
 template <Order ORDER, class T>
 WB_VERB void store_if(bool wanted, Symmetric<T> at, int owner, const T& value) {
   static_assert(ORDER == Order::plain ? sizeof(T) == 4 || sizeof(T) == 16
-                                      : ORDER == Order::relaxed && sizeof(T) == 16);
+                                      : ORDER == Order::relaxed && sizeof(T) >= 8);
   if (wanted) assert_inside<Access::write>(at, owner);
   const u64 to = at.window->base[owner] + at.offset;
   if constexpr (sizeof(T) == 4) {
@@ -156,6 +156,12 @@ WB_VERB void store_if(bool wanted, Symmetric<T> at, int owner, const T& value) {
                      bit_cast<u32>(value)),
                  "l"(to), "r"(u32(wanted))
                  : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.sys.global.u64 [%1], %0; }" ::"l"(
+            bit_cast<u64>(value)),
+        "l"(to), "r"(u32(wanted))
+        : "memory");
   } else {
     const Pack pack = bit_cast<Pack>(value);
 #define WB_STORE_IF(order)                                                                        \

@@ -2,23 +2,10 @@
 //
 // Inputs have rows of `stride` elements, and x starts at `offset`: gate and x may be the two halves
 // of one tensor. The chunks of all rows are dealt out evenly, whatever the width.
+#include "layers/activation.cuh"
 #include "layers/arrays.cuh"
 
 using namespace wb::layers;
-
-enum Function { IDENTITY, RELU, GELU, GELU_TANH, SILU, SIGMOID };
-
-WB_VERB float sigmoid(float x) { return wb::fast_reciprocal(1.f + wb::fast_exp(-x)); }
-
-WB_VERB float activate(int function, float x) {
-  if (function == RELU) return x < 0.f ? 0.f : x;
-  if (function == GELU) return 0.5f * x * (1.f + erff(x * 0.7071067811865476f));
-  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-  if (function == GELU_TANH)
-    return x * sigmoid(x * (1.5957691216057308f + 0.0713548162726f * x * x));
-  if (function == SILU) return x * sigmoid(x);
-  return function == SIGMOID ? sigmoid(x) : x;
-}
 
 __global__ void __launch_bounds__(256, 4)
     activation(wb::Start start, const void* x, const void* gate, const void* bias,

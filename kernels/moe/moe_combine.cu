@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(WB_THREADS, WB_RESIDENT)
   Combine combine{y,           out,     shared,    targets, chunks,     counts,
                   places,      weights, returns,   tokens,  max_tokens, packs,
                   token_units, top_k,   by_expert, fenced,  keeps_own,  launch.size()};
-  Returns rows{packs * wb::PER_PACK<T>, int(token_units), norm_depth, small};
+  Returns rows{packs * wb::PER_PACK<T>, int(token_units), norm_depth};
   Epilogue epilogue(rows, norm_depth ? NORM : SUMS, residual, weight, out, residual_out, nullptr,
                     eps, weight_bias);
   Route first = combine.find(rows, 0);
@@ -221,6 +221,7 @@ __global__ void __launch_bounds__(WB_THREADS, WB_RESIDENT)
   wb::phase("send");
   first = combine.look_up(first);
   wb::Comm comm = launch.enter();
+  epilogue.open();
   const int steps = combine.count_steps(fixed_steps, max(norm_depth, 1));
   // A step's route is looked up during the step before.
   const auto each_step = [&](auto phase) WB_LAMBDA {

@@ -16,7 +16,6 @@ struct Returns {
   static constexpr bool aligned = true, streamed = false;
 
   int hidden, token_units, depth;
-  bool small;
   int step, token, pack;  // where this thread stands
 
   // The unit that one of the grid's `warps` adds in a step. A cluster's warps get the same token.
@@ -26,11 +25,6 @@ struct Returns {
     return (step / depth * warps + warp - warp % team) * depth + step % depth * team + warp % team;
   }
 
-  template <class Value>
-  __device__ __forceinline__ Value early(Value value) const {
-    return value;
-  }
-  __device__ __forceinline__ bool is_small() const { return small; }
   __device__ __forceinline__ int parts() const { return max(depth, 1); }
   __device__ __forceinline__ int row(int) const { return token; }
 

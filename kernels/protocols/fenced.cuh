@@ -55,10 +55,10 @@ struct Chunk {
   }
 
   // In symmetric memory the last pack moves whole.
-  __device__ __forceinline__ void get(const wb::Comm& comm, wb::Symmetric<Pack> from) {
+  __device__ __forceinline__ void get(const wb::Comm& comm, int peer, wb::Symmetric<Pack> from) {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i)
-      if (left(i) > 0) held[i] = comm.load(from + pack(i));
+      if (left(i) > 0) held[i] = comm.load(peer, from + pack(i));
   }
 
   __device__ __forceinline__ void put(const wb::Comm& comm, int peer,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import workbench as wb
 from workbench.checks.verdict import Verdict
-from workbench.experiments.peers import flashinfer_library
+from workbench.experiments.peers import libraries
 
 HERE = Path(__file__).parent
 CALLS = 5  # enough for three buffers to be used again
@@ -22,8 +22,8 @@ Call = Callable[[list[Tensor], list[Tensor]], object]  # from each rank's input 
 
 
 def _building(wheel: Path) -> dict[str, Any]:
-    folders = flashinfer_library.include_folders(wheel / "flashinfer" / "data")
-    return {"include": folders, "flags": flashinfer_library.flags()}
+    folders = libraries.include_folders(wheel / "flashinfer" / "data")
+    return {"include": folders, "flags": libraries.flags()}
 
 
 @cache

@@ -9,7 +9,7 @@ from workbench.bench import peer_process
 from workbench.bench.measure import Method
 from workbench.bench.sweep import checked_grid
 from workbench.experiments import find_experiment
-from workbench.experiments.peers import flashinfer_library
+from workbench.experiments.peers import libraries
 
 OURS = ["workbench", "workbench/oneshot", "workbench/twoshot"]
 
@@ -158,7 +158,7 @@ def test_the_other_modes(mode):
 
 @pytest.mark.gpu
 def test_flashinfer_runs_beside_us_with_a_stream_for_each_rank(need):
-    need(flashinfer_library.missing("all_reduce") is None, "FlashInfer")
+    need(libraries.missing("all_reduce") is None, "FlashInfer")
     table = wb.sweep("all_reduce", ranks=2, tokens=8, samples=3).set_index("contender")
     for name in ("workbench", "flashinfer/oneshot", "flashinfer/twoshot"):
         assert table.correct[name] and table.streams[name] == "per-rank"

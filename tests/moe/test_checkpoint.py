@@ -100,36 +100,73 @@ def quantize_in_blocks(folder):
     edit(folder / "config.json", lambda config: config.update(quantization_config=fp8))
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe"])
-def test_fp8_blocks_are_widened_aloud_as_transformers_does(kind, saved, transformers, tmp_path):
+def widened_by_transformers(transformers, folder):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
+    def widen(tensors):
+        for name in [each for each in tensors if f"{each}_scale_inv" in tensors]:
+            scales = tensors.pop(f"{name}_scale_inv")
+            tensors[name] = Fp8Dequantize(None)._dequantize_one(tensors[name], scales)
+
+    edit(folder / "model.safetensors", widen)
+    edit(folder / "config.json", lambda config: config.pop("quantization_config"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    return model.model.layers[1].mlp
+
+
+def assert_fp8_matches(world, layer, block):
+    assert layer.dtype == torch.bfloat16 and layer.experts[0].has_fp8
+    x = torch.randn(world.size, 4, 256, generator=torch.Generator().manual_seed(1)).bfloat16()
+    got = layer([own.to(device) for own, device in zip(x, world.devices, strict=True)])
+    right = block(x.float())
+    assert ((torch.stack(got).cpu() - right).norm(dim=2) < 0.008 * right.norm(dim=2)).all()
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe"])
+def test_an_fp8_checkpoint_stays_in_fp8(kind, saved, transformers, tmp_path, backend):
     saved(kind)
     quantize_in_blocks(tmp_path)
+    with wb.World(2, backend=backend) as world:
+        layer = wb.moe.Layer.from_checkpoint(world, tmp_path, layer=1)
+        with pytest.warns(UserWarning, match="widened to torch.float32.*4 times"):
+            wide = wb.moe.Layer.from_checkpoint(world, tmp_path, layer=1, dtype=torch.float32)
+        block = widened_by_transformers(transformers, tmp_path)
+        assert_fp8_matches(world, layer, block)
+        assert_matches(world, wide, block)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe"])
+def test_an_fp8_block_of_transformers_stays_in_fp8(kind, saved, transformers, tmp_path):
+    """transformers loads such a model only onto a GPU, so the block is put together here."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+
+    block, config = saved(kind), transformers.AutoConfig.from_pretrained(tmp_path)
+    quantize_in_blocks(tmp_path)
+    _, stored = checkpoint.read_layer(tmp_path, 1, None)
+    block.experts = FP8Experts(config, (128, 128))
+    state = {}
+    for name in ("gate_up", "down"):
+        state[f"experts.{name}_proj"] = getattr(stored, name)[:]
+        state[f"experts.{name}_proj_scale_inv"] = getattr(stored, f"{name}_scales")[:]
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        if "1.mlp.shared_experts" in name:
+            state[name.partition("mlp.")[2]] = tensor.clone()
+            if name.endswith("weight"):
+                linear = FP8Linear(*tensor.shape[::-1], (128, 128))
+                setattr(block.shared_experts, name.split(".")[-2], linear)
+    assert not block.load_state_dict(state, strict=False).unexpected_keys
     with wb.World(2, backend="cpu") as world:
-        with pytest.warns(UserWarning, match="widened to torch.bfloat16.*2 times"):
-            assert wb.moe.Layer.from_checkpoint(world, tmp_path, layer=1).dtype == torch.bfloat16
-        with pytest.warns(UserWarning, match="widened"):
-            layer = wb.moe.Layer.from_checkpoint(world, tmp_path, layer=1, dtype=torch.float32)
-
-        def widen(tensors):
-            for name in [each for each in tensors if f"{each}_scale_inv" in tensors]:
-                scales = tensors.pop(f"{name}_scale_inv")
-                tensors[name] = Fp8Dequantize(None)._dequantize_one(tensors[name], scales)
-
-        edit(tmp_path / "model.safetensors", widen)
-        edit(tmp_path / "config.json", lambda config: config.pop("quantization_config"))
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
-        assert_matches(world, layer, model.model.layers[1].mlp)
+        layer = wb.moe.Layer.from_transformers(world, block, config)
+        assert_fp8_matches(world, layer, widened_by_transformers(transformers, tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore:The FP8 weights")
 def test_the_last_fp8_block_may_be_short(saved, tmp_path):
     saved("qwen3_moe", {"moe_intermediate_size": 136})
     before = load_file(tmp_path / "model.safetensors")[UP].clone()
     before[:128, :128] *= 3
     quantize_in_blocks(tmp_path)
-    _, weights = checkpoint.read_layer(tmp_path, 1, torch.float32)
+    with pytest.warns(UserWarning, match="width of 136 is not in whole blocks"):
+        _, weights = checkpoint.read_layer(tmp_path, 1, torch.float32)
     torch.testing.assert_close(weights.gate_up[5:6][0, 136:], before, rtol=2**-4, atol=1e-5)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from workbench.experiments.peers import flashinfer_library
+from workbench.experiments.peers.wheels import FLASHINFER, SGLANG
 from workbench.formats.results import to_table
 from workbench.runtime.files import digest
 from workbench.runtime.groups.tuning import current_checksum
@@ -23,8 +23,9 @@ def describe_environment(kernels: Mapping[str, str]) -> dict[str, Any]:
             versions[name] = found.version
     if torch.cuda.is_available():
         versions["cuda"] = str(torch.version.cuda)
-        if built := flashinfer_library.installed_version():
-            versions["flashinfer"] = built
+        for name, wheel in {"flashinfer": FLASHINFER, "sglang": SGLANG}.items():
+            if wheel.folder.is_dir():
+                versions[name] = wheel.version
     return {
         "date": datetime.date.today().isoformat(),
         "versions": versions,

@@ -50,10 +50,11 @@ def sweep(
 
     A dict of `contenders` adds yours to the built-in ones: kernels, or functions that are called
     like the operation. A list names exactly who runs; its items are built-in names, kernels or
-    such dicts. `mode` is `graph`, `cold` (L2 flushed) or `eager`. `streams` is `one` or
-    `per-rank`; `auto` gives each rank a stream when a peer takes part. A sample is `calls` calls,
-    by default enough for 2 ms, after `warmup` more. `checks` is how many inputs each result is
-    checked on. `bytes=` may stand in for the shape, as the size that nccl-tests would print.
+    such dicts. `mode` is `graph` (back to back), `in_context` (each call after a plain kernel, as
+    in a model), `cold` (L2 flushed) or `eager`. `streams` is `one` or `per-rank`; `auto` gives each
+    rank a stream when a peer takes part. A sample is `calls` calls, by default enough for 2 ms,
+    after `warmup` more. `checks` is how many inputs each result is checked on. `bytes=` may stand
+    in for the shape, as the size that nccl-tests would print.
 
     Each element may be off by what rounding can do to it, and for a lossy kernel by
     `atol + rtol * abs(right value)` more. `max_error` and `error_ratio` say how far off a row was.

@@ -12,7 +12,7 @@ import torch
 from workbench.collectives.all_reduce.api import all_reduce
 from workbench.runtime.world import World
 
-MODES = ("graph", "cold", "eager")
+MODES = ("graph", "in_context", "cold", "eager")
 _SAMPLE_US = 2000.0
 _CYCLES_PER_SECOND = 2e9  # more than any GPU has, so that a spin is never too short
 # In seconds. Launching a very long graph waits for the GPU, and would double it with each sample.
@@ -36,11 +36,27 @@ def _all_devices(world: World) -> Iterator[None]:
         origin.wait_stream(side)
 
 
-class Timed:
-    """Calls of `run`, back to back, ready to be sampled.
+def _plain_kernels(world: World, rank_streams: bool) -> Callable[[], None]:
+    """Puts a small kernel that knows nothing of PDL on each stream that the ranks launch on."""
+    devices = world.devices
+    indexes = range(len(devices)) if rank_streams else map(devices.index, dict.fromkeys(devices))
+    targets = {index: torch.zeros(256, device=devices[index]) for index in indexes}
 
-    `graph` replays them as a CUDA graph, `eager` makes them from Python, and `cold` replays a
-    single call after flushing L2.
+    def launch() -> None:
+        for index, target in targets.items():
+            with torch.cuda.stream(world.backend.stream_of(index)):
+                target.add_(1)
+        world.backend.note_plain_launches()
+
+    return launch
+
+
+class Timed:
+    """Calls of `run`, ready to be sampled.
+
+    `graph` replays them back to back as a CUDA graph, and `in_context` with a plain kernel before
+    each, whose time is taken off. `eager` makes them from Python, and `cold` replays a single call
+    after flushing L2.
     """
 
     def __init__(
@@ -59,6 +75,10 @@ class Timed:
         self.result: Any = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._launch_seconds = 1e-3
+        self._context: Timed | None = None
+        if mode == "in_context":
+            plain = _plain_kernels(world, rank_streams)
+            self._run, self._mode = lambda: (plain(), run())[1], "graph"
         with torch.cuda.device(world.devices[0]):
             self._calls = 1 + warmup
             self._make_calls()  # compiles, loads and sizes the workspace
@@ -66,10 +86,13 @@ class Timed:
             self._prepare(1 if mode == "cold" else calls or 4)
             if mode != "cold" and calls is None:
                 self._prepare(int(min(max(_SAMPLE_US / self._time()[0], 4), most_calls)))
+        if mode == "in_context":
+            self._context = Timed(world, plain, "graph", rank_streams, self._calls)
 
     def sample(self) -> None:
         with torch.cuda.device(self._world.devices[0]):
             device_us, host_us = self._time()
+            device_us -= self._context._time()[0] if self._context else 0.0
         self.samples.append(device_us)
         self.host_samples.append(host_us)
 

@@ -284,4 +284,4 @@ class _Search:
 def _timed(world: World, setting: Setting, rank_streams: bool, calls: int | None) -> Timed | None:
     if world.topology == "emulated":
         return None
-    return Timed(world, setting.run, "graph", rank_streams, calls)
+    return Timed(world, setting.run, "in_context", rank_streams, calls)

@@ -72,12 +72,14 @@ def _triton() -> str:
     return f"version {metadata.version('triton')}"
 
 
-def _flashinfer() -> str:
-    from workbench.experiments.peers import flashinfer_library
+def _peer(name: str) -> str:
+    from workbench.experiments.peers import libraries, wheels
 
-    if missing := flashinfer_library.missing():
+    wheel = getattr(wheels, name.upper())
+    own = [each for each in libraries.LIBRARIES if libraries.wheel_of(each) == wheel]
+    if missing := libraries.missing(*own):
         raise Unimplemented(missing)
-    return f"version {flashinfer_library.installed_version()}, built"
+    return f"version {wheel.version}, built"
 
 
 def _nccl() -> str:
@@ -95,16 +97,16 @@ def _jupyter() -> str:
 
 def doctor(
     build_peers: Annotated[
-        bool, typer.Option("--build-peers", help="Compile FlashInfer first; it takes minutes.")
+        bool, typer.Option("--build-peers", help="Download and compile the peers first.")
     ] = False,
 ) -> None:
     """List the backends, compilers and peers that are here, any fallback, and what to install."""
     if build_peers:
-        from workbench.experiments.peers import flashinfer_library
+        from workbench.experiments.peers import libraries
 
-        print("Building FlashInfer's kernels, which takes about 10 minutes ...", flush=True)
-        for name in flashinfer_library.LIBRARIES:
-            flashinfer_library.build(name)
+        print("Building FlashInfer and SGLang, which takes about 15 minutes ...", flush=True)
+        for name in libraries.LIBRARIES:
+            libraries.build(name)
     probes: dict[str, Callable[[], str]] = {
         "CPU backend": lambda: _backend("cpu"),
         "GPU backend": lambda: _backend("cuda"),
@@ -114,7 +116,8 @@ def doctor(
         "libcu++": _libcuxx,
         "nvcc": _nvcc,
         "Triton": _triton,
-        "FlashInfer": _flashinfer,
+        "FlashInfer": lambda: _peer("FlashInfer"),
+        "SGLang": lambda: _peer("SGLang"),
         "NCCL": _nccl,
         "Jupyter": _jupyter,
         "cache": _cache,

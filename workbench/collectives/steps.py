@@ -23,13 +23,16 @@ def is_streamed(share: Share, message_bytes: int) -> bool:
     return message_bytes >= _STREAMED_BYTES * share.budget.multiprocessors
 
 
-def in_steps(share: Share, config: Config, peer_bytes: int | None, areas: int) -> Config:
-    """With its blocks, `chunks` and workspace, for `peer_bytes` between two ranks or any amount."""
-    slots = 2 * areas * share.ranks  # two steps are in flight
+def in_steps(share: Share, config: Config, peer_bytes: int | None, sources: int) -> Config:
+    """With its blocks, `chunks` and workspace, for `peer_bytes` in each slot or any amount.
+
+    A rank has a slot for each of `sources`.
+    """
+    slots = 2 * sources  # two steps are in flight
     room = (share.staging_bytes // 2 - 2048) // (slots * CHUNK_BYTES)
     blocks = max(min(most_blocks(share, config), room), 1)
-    wanted = _STEP_CHUNKS_A_WARP * config.threads // 32 // (areas * share.ranks)
-    chunks = max(min(wanted, room // blocks), 1)  # for each peer, in a step
+    wanted = _STEP_CHUNKS_A_WARP * config.threads // 32 // sources
+    chunks = max(min(wanted, room // blocks), 1)  # in a slot
     if peer_bytes is not None:
         needed = max(ceil_div(peer_bytes, CHUNK_BYTES), 1)
         chunks = min(chunks, ceil_div(needed, blocks))

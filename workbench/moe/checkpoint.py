@@ -1,9 +1,9 @@
 """Reads one MoE layer from a model's folder, and of its experts only those that are asked for."""
 
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor
 from workbench.formats.results import as_path
 from workbench.formats.shards import Shards
 from workbench.models import ModelShape, fields
-from workbench.moe.weights import Weights
+from workbench.moe.experts import warn_of_widening
+from workbench.moe.product import SCALE_BLOCK
+from workbench.moe.weights import FP8, Weights, blocks_of, widen
 from workbench.runtime.errors import InvalidArgument, Unimplemented
-from workbench.runtime.tensors import FLOATS, ceil_div, require_integer
+from workbench.runtime.tensors import FLOATS, require_integer
 
-_BLOCK = 128  # rows and columns that share a scale
 _PLAIN, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
@@ -53,43 +54,42 @@ class _Block:
         """It is None without a name. FP8 is widened to float32."""
         if name is None:
             return None
-        values = self.shards.read(name := self.prefix + name, *shape)
+        values = self.shards.read(self.prefix + name, *shape)
         if values.dtype in FLOATS:
             return values
-        if values.dtype != torch.float8_e4m3fn:
-            raise Unimplemented(f"{name} is {values.dtype}; we read floats and FP8 e4m3.")
-        scales = self.shards.read(f"{name}_scale_inv", *(ceil_div(n, _BLOCK) for n in shape))
+        if values.dtype != FP8:
+            raise Unimplemented(
+                f"{self.prefix}{name} is {values.dtype}; we read floats and FP8 e4m3."
+            )
+        return widen(values, self.scales(name, *shape), torch.float32)
+
+    def fp8(self, name: str, *shape: int) -> Tensor:
+        if (values := self.shards.read(self.prefix + name, *shape)).dtype != FP8:
+            raise Unimplemented(f"{self.prefix}{name} is {values.dtype}, among matrices in FP8.")
+        return values
+
+    def scales(self, name: str, *shape: int) -> Tensor:
+        scales = self.shards.read(name := f"{self.prefix}{name}_scale_inv", *blocks_of(shape))
         if scales.dtype not in (*FLOATS, torch.float8_e8m0fnu):
-            raise Unimplemented(f"{name}_scale_inv is {scales.dtype}; we read scales in floats.")
-        for dim, size in enumerate(shape):
-            scales = scales.float().repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
-        return values.float() * scales
-
-    def joined(self, modules: list[str], rows: int, columns: int) -> Tensor:
-        return torch.cat([self.tensor(f"{each}.weight", rows, columns) for each in modules])
+            raise Unimplemented(f"{name} is {scales.dtype}; we read scales in floats.")
+        return scales.float()
 
 
-class _StoredExperts:
+class _Stored:
     """Stands for a tensor with a row for each expert, and reads the rows that are sliced out."""
 
     device = torch.device("cpu")
 
     def __init__(
-        self,
-        block: _Block,
-        matrices: tuple[str, ...],
-        size: tuple[int, int, int],
-        dtype: torch.dtype,
+        self, read: Callable[[int], Tensor], shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
-        self._block, self._matrices, self._size, self.dtype = block, matrices, size[1:], dtype
-        self.shape = size[0], len(matrices) * size[1], size[2]
+        self._read, self.shape, self.dtype = read, shape, dtype
 
     def __getitem__(self, rows: slice) -> Tensor:
         experts = range(self.shape[0])[rows]
         read = torch.empty(len(experts), *self.shape[1:], dtype=self.dtype, device=self.device)
         for row, expert in zip(read, experts, strict=True):
-            modules = [f"experts.{expert}.{each}" for each in self._matrices]
-            row.copy_(self._block.joined(modules, *self._size))
+            row.copy_(self._read(expert))
         return read
 
 
@@ -103,27 +103,45 @@ def read_layer(path: object, layer: int, dtype: torch.dtype | None) -> tuple[Mod
     is_fp8 = _is_fp8(config.get("quantization_config"))
     block = _Block(Shards(folder), f"model.layers.{layer}.{names.block}.")
     _require_the_usual_tensors(block, names, shape, layer)
-    hidden, inner, shared = shape.hidden, shape.intermediate, shape.shared_intermediate
-    router = block.tensor("gate.weight", shape.experts, hidden)
+    router = block.tensor("gate.weight", shape.experts, shape.hidden)
     dtype = dtype or (torch.bfloat16 if is_fp8 else _dtype_of(config, router))
-    if is_fp8:
-        warnings.warn(
-            f"The FP8 weights of {shape.name} are widened to {dtype}, since the layer has no "
-            f"kernel for them. They take {dtype.itemsize} times their memory.",
-            stacklevel=3,
-        )
-    gate_up = _StoredExperts(block, names.matrices[:2], (shape.experts, inner, hidden), dtype)
-    down = _StoredExperts(block, names.matrices[2:], (shape.experts, hidden, inner), dtype)
-    of_shared = [f"{names.shared}.{each}" for each in _PLAIN]
+    routed = [f"experts.{{}}.{each}.weight" for each in names.matrices]
+    matrices = _matrices(block, routed, shape, shape.experts, shape.intermediate, dtype)
+    if inner := shape.shared_intermediate:
+        shared = [f"{names.shared}.{each}.weight" for each in _PLAIN]
+        stored = _matrices(block, shared, shape, 1, inner, dtype)
+        matrices |= {f"shared_{name}": each[:1][0] for name, each in stored.items()}
     return shape, Weights(
         router,
-        cast(Tensor, gate_up),
-        cast(Tensor, down),
         correction_bias=block.tensor(names.correction_bias, shape.experts),
-        shared_gate_up=block.joined(of_shared[:2], shared, hidden) if shared else None,
-        shared_down=block.joined(of_shared[2:], hidden, shared) if shared else None,
-        shared_router=block.tensor(names.shared_router, 1, hidden),
+        shared_router=block.tensor(names.shared_router, 1, shape.hidden),
+        **matrices,
     )
+
+
+def _matrices(
+    block: _Block, names: list[str], shape: ModelShape, count: int, inner: int, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Of `count` experts, whose gate, up and down have `names` with a place for their number."""
+    is_fp8 = f"{block.prefix}{names[0].format(0)}_scale_inv" in block.shards.files
+    if is_fp8 and inner % SCALE_BLOCK:
+        warn_of_widening(shape, dtype, f"their width of {inner} is not in whole blocks")
+        is_fp8 = False
+
+    def joined(read: Callable[..., Tensor], parts: list[str], size: Any, expert: int) -> Tensor:
+        return torch.cat([read(each.format(expert), *size) for each in parts])
+
+    found = {}
+    for name, parts, size in (
+        ("gate_up", names[:2], (inner, shape.hidden)),
+        ("down", names[2:], (shape.hidden, inner)),
+    ):
+        whole, read = (count, len(parts) * size[0], size[1]), block.fp8 if is_fp8 else block.tensor
+        found[name] = _Stored(partial(joined, read, parts, size), whole, FP8 if is_fp8 else dtype)
+        if is_fp8:
+            scales = partial(joined, block.scales, parts, size)
+            found[f"{name}_scales"] = _Stored(scales, blocks_of(whole), torch.float32)
+    return found
 
 
 def _names_of(config: Mapping[str, Any]) -> _Names:
@@ -146,10 +164,10 @@ def _is_fp8(quantization: Any) -> bool:
         return False
     given = quantization if isinstance(quantization, Mapping) else {}
     method, blocks = given.get("quant_method"), given.get("weight_block_size")
-    if (method, blocks) != ("fp8", [_BLOCK, _BLOCK]):
+    if (method, blocks) != ("fp8", [SCALE_BLOCK, SCALE_BLOCK]):
         raise Unimplemented(
             f"The checkpoint has quant_method {method!r} and weight_block_size {blocks}. The "
-            f"only quantisation that is read is 'fp8' in blocks of {_BLOCK} x {_BLOCK}."
+            f"only quantisation that is read is 'fp8' in blocks of {SCALE_BLOCK} x {SCALE_BLOCK}."
         )
     return True
 

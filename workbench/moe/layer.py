@@ -16,20 +16,21 @@ from workbench.balance.live.live_layer import BalancedLayer
 from workbench.collectives.all_reduce.api import Normed
 from workbench.collectives.movement.api import all_gather
 from workbench.models import SCORINGS, ModelShape
-from workbench.moe import reference, transformers_block
+from workbench.moe import transformers_block
 from workbench.moe.exchange.api import Exchange
 from workbench.moe.exchange.combine_norm import Norm
 from workbench.moe.exchange.handles import Dispatched
-from workbench.moe.experts import Experts, activate, require_activation
+from workbench.moe.experts import MOST_STREAMED_ROWS, Experts, require_activation, run_experts
 from workbench.moe.gating import Routing, gate, valid_counts
-from workbench.moe.weights import Weights
+from workbench.moe.product import can_stream, product
+from workbench.moe.weights import FP8, Weights
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.groups.group import Group, require_group
 from workbench.runtime.tensors import Tensors, ceil_div, require_implemented, require_integer
 
-_ROUTER = ("router", "router_bias", "correction_bias")
-_SHARED = ("shared_gate_up", "shared_down", "shared_router", "latent_in", "latent_out")
+_IN_FLOAT32 = ("router_bias", "correction_bias")
+_WHOLE = ("router", *_IN_FLOAT32, "shared_router", "latent_in", "latent_out")
 
 
 class Layer:
@@ -67,7 +68,9 @@ class Layer:
             raise InvalidArgument(f"weights must be Weights, not a {type(weights).__name__}.")
         if balancer is not None and getattr(balancer, "group", None) is not group:
             raise InvalidArgument("balancer must be a Balancer of the layer's own group.")
-        self.dtype = dtype or (weights.gate_up.dtype if weights else torch.bfloat16)
+        is_plain = weights is not None and weights.gate_up.dtype != FP8
+        self.dtype = dtype or (weights.gate_up.dtype if weights and is_plain else torch.bfloat16)
+        self._most_streamed_rows = MOST_STREAMED_ROWS
         self._tp, self.max_tokens = tp, require_integer("max_tokens", max_tokens, 1)
         self.exchange = Exchange(
             group,
@@ -100,15 +103,24 @@ class Layer:
             every = Experts(weights, self.shape, held, self.dtype, weights.down.device)
             self.balanced = balancer.add_layer(list(every.tensors.values()))
             self.experts = [every.in_slots(own) for own in self.balanced.weights]
+        # What every rank holds. The router is never rounded, so that it makes the model's choices.
+        exact = weights.router.dtype == self.dtype
+        in_float32 = _IN_FLOAT32 if exact else ("router", *_IN_FLOAT32)
         on_device = {
             device: {
-                name: whole.detach().to(device, torch.float32 if name in _ROUTER else self.dtype)
-                for name in (*_ROUTER, *_SHARED)
+                name: whole.detach()
+                .to(device, torch.float32 if name in in_float32 else self.dtype)
+                .contiguous()
+                for name in _WHOLE
                 if (whole := getattr(weights, name)) is not None
             }
             for device in set(group.devices)
         }
-        self._whole = [on_device[device] for device in group.devices]  # what every rank holds
+        self._whole = [on_device[device] for device in group.devices]
+        self._shared: list[Experts] = []
+        if weights.shared_down is not None:
+            shared = {at: Experts.shared(weights, self.shape, self.dtype, at) for at in on_device}
+            self._shared = [shared[device] for device in group.devices]
 
     @classmethod
     def from_transformers(cls, group: Group, block: Any, config: Any, **options: Any) -> Layer:
@@ -201,11 +213,15 @@ class Layer:
         return routing
 
     def logits(self, rows: list[Tensor]) -> list[Tensor]:
-        """The router, in float32 so that rounding does not change its choices."""
-        return [
-            functional.linear(x.float(), own["router"], own.get("router_bias"))
-            for x, own in zip(rows, self._whole, strict=True)
-        ]
+        """The router, summed in float32 so that rounding does not change its choices."""
+        routers, biases = ([own.get(name) for own in self._whole] for name in _WHOLE[:2])
+        router, tokens = self._whole[0]["router"], max(own.shape[0] for own in rows)
+        usual = all(own.dtype == self.dtype and own.dim() == 2 for own in rows)
+        if usual and can_stream(self.dtype, router) and tokens <= 8 * self._most_streamed_rows:
+            options: Any = {"bias": None if biases[0] is None else biases}
+            rows = [own.contiguous() for own in rows]
+            return list(product(self.group, rows, routers, torch.float32, **options))
+        return list(map(_linear_in_float32, rows, routers, biases))
 
     def gate(self, logits: list[Tensor], **options: Any) -> Any:
         """The model's gate, with any other `options` of that call."""
@@ -213,26 +229,30 @@ class Layer:
         return gate(self.group, logits, bias=bias or None, **self.shape.gate_options(), **options)
 
     def routed_experts(self, sent: Dispatched) -> list[Tensor]:
-        outputs = []
-        for index, experts in enumerate(self.experts):
-            x = sent.x[index]
-            if sent.scales is not None:
-                x = reference.dequantize(x, sent.scales[index], self.dtype)
-            if self.shape.weights_inputs:
-                x = (x * sent.weights[index][:, None]).to(self.dtype)
-            assert sent.offsets is not None
-            outputs.append(experts(x, sent.offsets[index]))
-        return outputs
+        # The other ranks are taken to have as many tokens as the fullest here.
+        choices = max(sent._tokens) * self.group.size * self.shape.top_k
+        return run_experts(
+            self.group,
+            self.experts,
+            sent.x,
+            sent.offsets,
+            rows_each=choices / self.shape.experts,
+            x_scales=sent.scales,
+            row_weights=sent.weights if self.shape.weights_inputs else None,
+            most_streamed=self._most_streamed_rows,
+        )
 
     def shared_experts(self, rows: list[Tensor]) -> list[Tensor] | None:
-        if "shared_down" not in self._whole[0]:
+        if not self._shared:
             return None
-        outputs = []
-        for x, own in zip(rows, self._whole, strict=True):
-            inner = activate(x @ own["shared_gate_up"].mT, self.shape, shared=True)
-            y, router = inner @ own["shared_down"].mT, own.get("shared_router")
-            outputs.append(y if router is None else y * (x @ router.mT).sigmoid())
-        return outputs
+        rows, tokens = [own.contiguous() for own in rows], max(own.shape[0] for own in rows)
+        y = run_experts(
+            self.group, self._shared, rows, rows_each=tokens, most_streamed=self._most_streamed_rows
+        )
+        if "shared_router" not in self._whole[0]:
+            return y
+        ranks = zip(y, rows, self._whole, strict=True)
+        return [each * (x @ own["shared_router"].mT).sigmoid() for each, x, own in ranks]
 
     def _at_home(self, rows: list[Tensor], chosen: Routing) -> list[Tensor] | None:
         """What needs no exchange: the shared experts and the identity experts."""
@@ -316,3 +336,10 @@ class Layer:
             )
         whole = zip(y, tokens, given, strict=True)
         return tensors.like_input([own[:count].view(like.shape) for own, count, like in whole], x)
+
+
+def _linear_in_float32(x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
+    if not x.is_cuda or x.dtype != matrix.dtype or x.element_size() != 2 or x.dim() != 2:
+        return functional.linear(x.float(), matrix.float(), bias)
+    logits = torch.mm(x, matrix.mT, out_dtype=torch.float32)  # which only a GPU offers
+    return logits if bias is None else logits.add_(bias)

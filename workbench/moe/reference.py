@@ -10,6 +10,7 @@ from torch.nn import functional
 from workbench.models import ModelShape
 from workbench.moe.experts import activate
 from workbench.moe.weights import Weights
+from workbench.moe.weights import dequantize as dequantize
 from workbench.runtime.tensors import ceil_div
 
 
@@ -57,8 +58,8 @@ def layer(x: Tensor, weights: Weights, shape: ModelShape) -> Tensor:
     y = y + x * shares.where(ids >= shape.experts, 0).sum(1, keepdim=True).to(x.dtype)
     if weights.shared_gate_up is None or weights.shared_down is None:
         return y
-    inner = activate(_linear(x, weights.shared_gate_up), shape, shared=True)
-    shared, router = _linear(inner, weights.shared_down), weights.shared_router
+    inner = activate(_linear(x, weights.matrix("shared_gate_up", x.dtype)), shape, shared=True)
+    shared, router = _linear(inner, weights.matrix("shared_down", x.dtype)), weights.shared_router
     return y + (shared if router is None else shared * _linear(x, router).sigmoid())
 
 
@@ -74,8 +75,9 @@ def routed(x: Tensor, ids: Tensor, shares: Tensor, weights: Weights, shape: Mode
             None if bias is None else bias[expert]
             for bias in (weights.gate_up_bias, weights.down_bias)
         )
-        inner = activate(_linear(before * rows[tokens], weights.gate_up[expert], up_bias), shape)
-        total.index_add_(0, tokens, after * _linear(inner, weights.down[expert], down_bias))
+        gate_up, down = (weights.matrix(name, x.dtype, expert) for name in ("gate_up", "down"))
+        inner = activate(_linear(before * rows[tokens], gate_up, up_bias), shape)
+        total.index_add_(0, tokens, after * _linear(inner, down, down_bias))
     return total.view(x.shape)
 
 
@@ -100,7 +102,3 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
     values = (groups * (torch.full_like(largest, 448) / largest)).flatten(1)[:, : x.shape[1]]
     return values.clamp(-448, 448).to(torch.float8_e4m3fn), largest[..., 0] * (1 / 448)
-
-
-def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (values.float() * scales.repeat_interleave(128, -1)[..., : values.shape[-1]]).to(dtype)

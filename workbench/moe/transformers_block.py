@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.models import SCORINGS, ModelShape
 from workbench.moe import reference
 from workbench.moe.experts import require_activation
-from workbench.moe.weights import Weights
+from workbench.moe.weights import FP8, Weights, widen
 from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.tensors import require_implemented
 
@@ -53,8 +53,10 @@ def weights_of(block: Any, shape: ModelShape) -> Weights:
     def take(*names: str) -> Any:
         return next((left.pop(name) for name in names if name in left), None)
 
-    def take_shared(name: str) -> Any:
-        return take(*(f"{module}.{name}_proj.weight" for module in _SHARED))
+    def take_shared(*names: str, part: str = "weight") -> Any:
+        found = (take(*(f"{module}.{name}_proj.{part}" for module in _SHARED)) for name in names)
+        parts = [each for each in found if each is not None]
+        return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
 
     router = take(*(f"{name}.weight" for name in _ROUTERS))
     gate_up, down = take("experts.gate_up_proj", "experts.up_proj"), take("experts.down_proj")
@@ -75,7 +77,6 @@ def weights_of(block: Any, shape: ModelShape) -> Weights:
         gate_up, gate_up_bias = (  # gpt-oss interleaves them
             torch.cat([each[:, 0::2], each[:, 1::2]], 1) for each in (gate_up, gate_up_bias)
         )
-    shared = [each for each in map(take_shared, ("gate_up", "gate", "up")) if each is not None]
     correction_bias = take(*_CORRECTION_BIASES)
     weights = Weights(
         router,
@@ -85,11 +86,15 @@ def weights_of(block: Any, shape: ModelShape) -> Weights:
         None if correction_bias is None else correction_bias.flatten(),
         gate_up_bias,
         take("experts.down_proj_bias"),
-        torch.cat(shared) if shared else None,
+        take_shared("gate_up", "gate", "up"),
         take_shared("down"),
         take("shared_expert_gate.weight"),
         take("fc1_latent_proj.weight"),
         take("fc2_latent_proj.weight"),
+        take("experts.gate_up_proj_scale_inv", "experts.up_proj_scale_inv"),
+        take("experts.down_proj_scale_inv"),
+        take_shared("gate_up", "gate", "up", part="weight_scale_inv"),
+        take_shared("down", part="weight_scale_inv"),
     )
     if left:
         raise Unimplemented(f"The layer has no use for {', '.join(left)} of this block.")
@@ -120,7 +125,10 @@ def require_same_result(block: Any, weights: Weights, shape: ModelShape) -> None
 
 def _probe_rows(weights: Weights, shape: ModelShape) -> Tensor:
     """Usual rows, and rows large enough to be clamped. Rounding does not change their experts."""
-    first, generator = weights.gate_up[0], torch.Generator().manual_seed(0)
+    dtype = weights.gate_up.dtype
+    if dtype == FP8:  # the model's own dtype shows only in what is not quantised
+        dtype = weights.router.dtype
+    first, generator = weights.matrix("gate_up", dtype, 0), torch.Generator().manual_seed(0)
     device, nudge = first.device, 2 * max(torch.finfo(first.dtype).eps, 2**-10)  # or TF32's
 
     def signs(like: Tensor) -> Tensor:
@@ -152,6 +160,13 @@ def _probe_rows(weights: Weights, shape: ModelShape) -> Tensor:
     return torch.cat([own[keep][:_ROWS] for own, keep in halves])
 
 
+def _widened(block: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Its FP8 matrices, whose own kernels would round the activations and need a GPU."""
+    state = block.state_dict()
+    scaled = (name for name in state if f"{name}_scale_inv" in state)
+    return {name: widen(state[name], state[f"{name}_scale_inv"], dtype) for name in scaled}
+
+
 def _run(block: Any, x: Tensor) -> Tensor:
     modes = [(module, module.training) for module in block.modules()]
     if (config := getattr(block.experts, "config", None)) is not None:
@@ -159,7 +174,8 @@ def _run(block: Any, x: Tensor) -> Tensor:
         block.experts.config = copy.copy(config)
         block.experts.config._experts_implementation = "eager"
     try:
-        y = block.eval()(x[None].clone())  # in training, some add noise
+        block.eval()  # in training, some add noise
+        y = torch.func.functional_call(block, _widened(block, x.dtype), x[None].clone())
         return torch.reshape(y[0] if isinstance(y, tuple) else y, x.shape)
     except (RuntimeError, TypeError, ValueError) as error:
         raise Unimplemented(

@@ -13,12 +13,13 @@ __global__ void __launch_bounds__(512, 2)
                            float eps, float weight_bias, wb::Constant<int> tiling,
                            wb::Constant<bool> aligned, wb::Constant<bool> streamed,
                            wb::Constant<int> epilogue_kind) {
-  const Message message(elements, hidden, tiling, aligned, streamed);
+  const Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias);
   launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
   launch.pdl_trigger();
   wb::Comm comm = launch.enter();
+  epilogue.open();
   comm.handshake();
 
   const unsigned size = comm.size(), rank = comm.rank();

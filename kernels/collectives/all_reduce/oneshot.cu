@@ -11,29 +11,23 @@ __global__ void __launch_bounds__(512, 1)
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
                        wb::Constant<bool> multicast) {
-  const Message message(elements, hidden, tiling, aligned, streamed);
+  const Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias);
-  x = message.early(x);
-  const auto chunk_of = [&](unsigned index) {
-    return index / 32 * launch.size() * 32 + index % 32;
-  };
-  unsigned first_slots[PACKS];
-#pragma unroll
-  for (int k = 0; k < PACKS; ++k)
-    first_slots[k] = message.early(chunk_of(message.tile(0).index[k]));
-  if (tiling == SMALL) launch.settle();
-
-  launch.pdl_wait();           // earlier launches are done with the tensors and the epoch
-  launch.release_successor();  // pdl_trigger(), by the name that users' edits look for
+  launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
   wb::phase("send");
-  Packs current = message.load(x, message.tile(0)), next = message.load(x, message.tile(1));
+  // These loads come first, and all other preparing is done while they are in flight.
   wb::Comm comm = launch.enter();
+  Packs current = message.load(x, message.tile(0)), next = message.load(x, message.tile(1));
+  auto operands = epilogue.load(message.tile(0));
+  launch.release_successor();  // pdl_trigger(), by the name that users' edits look for
+  epilogue.open();
   if (multicast) comm.begin_multicast();
   const auto buffer = comm.buffer<Pack>();
   const int kept = multicast ? -1 : comm.rank();
   const auto slots = [&](const Tile& tile, int k) {
-    return buffer + (tiling == SMALL ? first_slots[k] : chunk_of(tile.index[k]));
+    const unsigned index = tile.index[k];
+    return buffer + (index / 32 * comm.size() * 32 + index % 32);
   };
 
   const auto send = [&](const Tile& tile, const Packs& packs) {
@@ -50,7 +44,7 @@ __global__ void __launch_bounds__(512, 1)
     const Tile tile = message.tile(step);
     send(message.tile(step + 1), next);
     const Packs later = message.load(x, message.tile(step + 2));
-    const auto operands = epilogue.load(tile);
+    if (step > 0) operands = epilogue.load(tile);
 
     wb::phase("receive");
 #pragma unroll

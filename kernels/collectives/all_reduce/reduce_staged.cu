@@ -1,9 +1,9 @@
 // All-reduce and reduce-scatter of any size, in fenced steps (protocols/fenced.cuh). Each rank owns
 // a share of the message.
 //
-// Buffer on each rank:  [terms, results][step % 2][block][source rank][chunk]
-// Between two barriers a block puts step s to its owners, reduces its own share of step s - 1 and
-// puts the results, and copies out the others' results of step s - 2.
+// Buffer on each rank:  [step % 2][block][source rank][chunk], with results in the rank's own place
+// Between two barriers a block puts step s to its owners, reduces its own share of step s - 1, and
+// pulls the others' results of step s - 2.
 #include "collectives/all_reduce/combine.cuh"
 #include "protocols/fenced.cuh"
 
@@ -16,9 +16,8 @@ __global__ void __launch_bounds__(512, 2)
                   wb::Constant<bool> streamed) {
   const int size = comm.size(), rank = comm.rank();
   const auto buffer = comm.buffer<Pack>();
-  const auto slot = [&](bool results, int step, int source) {
-    return buffer + (((results * 2 + step % 2) * gridDim.x + blockIdx.x) * size + source) * chunks *
-                        CHUNK_PACKS;
+  const auto slot = [&](int step, int source) {
+    return buffer + ((step % 2 * gridDim.x + blockIdx.x) * size + source) * chunks * CHUNK_PACKS;
   };
   // Where a step starts within a share, and how much of `owner`'s share is left from there.
   const auto start = [&](int step) {
@@ -53,7 +52,7 @@ __global__ void __launch_bounds__(512, 2)
         for (int i = 0; i < HALF; ++i) {
           terms[i] = own;
           if (first + i < size && first + i != rank)
-            terms[i] = comm.load(slot(false, step, first + i) + pack);
+            terms[i] = comm.load(slot(step, first + i) + pack);
         }
 #pragma unroll
         for (int i = 0; i < HALF; ++i)
@@ -61,12 +60,11 @@ __global__ void __launch_bounds__(512, 2)
       }
       const Pack result = reduction.result(op, size);
       wb::store_bytes(out + (delivery == KEPT ? from : at), result, count, streamed);
-      if (delivery == KEPT) continue;
+      if (delivery == STAGED) comm.store(rank, slot(step, rank) + pack, result);
       // A peer that is past a barrier of this call is done with its output, and has sent these
       // bytes.
-      const auto to = delivery == DIRECT ? (comm.registered<char>() + offset + at).as<Pack>()
-                                         : slot(true, step, rank) + pack;
-      for (int i = 1; i < size; ++i) comm.store((rank + i) % size, to, result);
+      for (int i = 1; delivery == DIRECT && i < size; ++i)
+        comm.store((rank + i) % size, (comm.registered<char>() + offset + at).as<Pack>(), result);
     }
   };
 
@@ -74,14 +72,14 @@ __global__ void __launch_bounds__(512, 2)
     wb::phase("put");
     for_peers_chunks(step, [&](int peer, Chunk& chunk, int pack, long at) {
       chunk.load(x + at);
-      chunk.put(comm, peer, slot(false, step, rank) + pack);
+      chunk.put(comm, peer, slot(step, rank) + pack);
     });
     wb::phase("reduce");
     reduce(step - 1);
     wb::phase("get");
     for_peers_chunks(delivery == STAGED ? step - 2 : -1,
                      [&](int peer, Chunk& chunk, int pack, long at) {
-                       chunk.get(comm, slot(true, step - 2, peer) + pack);
+                       chunk.get(comm, peer, slot(step - 2, peer) + pack);
                        chunk.store(out + at);
                      });
     if (!exists(step) && (delivery == KEPT || !exists(step - 1))) break;  // nothing was put

@@ -13,8 +13,8 @@ constexpr int PER_PACK = wb::PER_PACK<T>;
 // How many sources a thread polls at once.
 constexpr int BATCH = WB_RANKS < 8 ? WB_RANKS : 8;
 
-// SMALL is ONE_TILE in so few threads that registers are free, and only the path's length counts.
-enum Tiling { SMALL, ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS };
+// FULL is ONE_TILE where every thread has all its packs, and so nothing to test.
+enum Tiling { FULL, ONE_TILE, ONE_TILE_A_ROW, WIDE_ROWS };
 
 class Message {
  public:
@@ -37,28 +37,6 @@ class Message {
   const bool aligned;
   const bool streamed;  // the tensors are too large for L2, which is better spent on the buffer
 
-  __device__ __forceinline__ Message(int elements, int hidden, int tiling, bool aligned,
-                                     bool streamed)
-      : elements(elements),
-        hidden(hidden),
-        tiling(tiling),
-        aligned(aligned),
-        streamed(streamed),
-        first(find(0)) {
-#pragma unroll
-    for (int k = 0; k < PACKS; ++k) {
-      first.element[k] = early(first.element[k]), first.column[k] = early(first.column[k]);
-      first.count[k] = early(first.count[k]), first.index[k] = early(first.index[k]);
-    }
-  }
-
-  __device__ __forceinline__ bool is_small() const { return tiling == SMALL; }
-
-  template <class Value>
-  __device__ __forceinline__ Value early(Value value) const {
-    return tiling == SMALL ? wb::settled(value) : value;
-  }
-
   __device__ __forceinline__ int parts() const {
     return tiling == WIDE_ROWS ? wb::ceil_div(row_packs(), wb::cluster_threads() * PACKS) : 1;
   }
@@ -72,7 +50,25 @@ class Message {
 
   // A step that the cluster does not have gives a tile without packs.
   __device__ __forceinline__ Tile tile(int step) const {
-    return tiling == SMALL && step == 0 ? first : find(step);
+    Tile tile;
+    tile.part = step % parts();
+    const int start = row(step) * hidden, length = has(step) ? min(hidden, elements - start) : 0;
+#pragma unroll
+    for (int k = 0; k < PACKS; ++k) {
+      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + wb::thread_in_cluster();
+      tile.column[k] = pack * PER_PACK;
+      if (tiling == FULL) {
+        const int earlier = (row(step) * (PACKS - 1) + k) * wb::cluster_threads();
+        tile.index[k] = earlier + blockIdx.x * blockDim.x + threadIdx.x;
+        tile.element[k] = tile.index[k] * PER_PACK;
+        tile.count[k] = has(step) ? PER_PACK : 0;
+      } else {
+        tile.index[k] = row(step) * row_packs() + pack;
+        tile.element[k] = start + tile.column[k];
+        tile.count[k] = has(step) ? length - tile.column[k] : 0;
+      }
+    }
+    return tile;
   }
 
   __device__ __forceinline__ Packs load(const T* from, const Tile& tile) const {
@@ -89,25 +85,7 @@ class Message {
       wb::store_pack(to + tile.element[k], packs.at[k], tile.count[k], aligned, streamed);
   }
 
- private:
-  Tile first;
-
   __device__ __forceinline__ int row_packs() const { return wb::ceil_div(hidden, PER_PACK); }
-
-  __device__ __forceinline__ Tile find(int step) const {
-    Tile tile;
-    tile.part = step % parts();
-    const int start = row(step) * hidden, length = has(step) ? min(hidden, elements - start) : 0;
-#pragma unroll
-    for (int k = 0; k < PACKS; ++k) {
-      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + wb::thread_in_cluster();
-      tile.column[k] = pack * PER_PACK;
-      tile.element[k] = start + tile.column[k];
-      tile.count[k] = has(step) ? length - tile.column[k] : 0;
-      tile.index[k] = row(step) * row_packs() + pack;
-    }
-    return tile;
-  }
 };
 
 using Packs = Message::Packs;

@@ -12,19 +12,18 @@ __global__ void __launch_bounds__(512, 1)
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
                        wb::Constant<bool> multicast, int term_packs) {
-  const Message message(elements, hidden, tiling, aligned, streamed);
+  const Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias);
-  x = message.early(x);
-  if (tiling == SMALL) launch.settle();
-
   launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
-  launch.pdl_trigger();
-  Packs next = message.load(x, message.tile(0)), scattered = {}, reduced = {};
+  // These loads come first, and all other preparing is done while they are in flight.
   wb::Comm comm = launch.enter();
+  Packs next = message.load(x, message.tile(0)), scattered = {}, reduced = {};
+  launch.pdl_trigger();
+  epilogue.open();
   if (multicast) comm.begin_multicast();
   const auto terms = comm.buffer<Pack>(), sums = terms + term_packs;
-  const auto owner = [&](unsigned index) { return int(index / 32 % comm.size()); };
+  const auto owner = [&](unsigned index) { return int(index / 32 % unsigned(comm.size())); };
   const auto slots = [&](unsigned index) {
     return terms + (index / 32 / comm.size() * comm.size() * 32 + index % 32);
   };

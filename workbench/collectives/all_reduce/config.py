@@ -133,7 +133,8 @@ def config_of(share: Share, problem: Problem, layout: Layout, elements: int, rul
     rows, row_packs = ceil_div(elements, hidden), ceil_div(hidden, per_pack)
     packs = rows * row_packs if fused else ceil_div(elements, per_pack)
     blocks = max(min(rows, layout.clusters), 1) * layout.cluster
-    tiles = Tiling.SMALL if tiling.is_small(layout, blocks, share.budget) else Tiling.ONE_TILE
+    is_full = problem.aligned and packs == blocks * layout.threads * layout.packs
+    tiles = Tiling.FULL if is_full else Tiling.ONE_TILE
     if row_packs > layout.tile_packs:
         tiles = Tiling.WIDE_ROWS
     elif rows * layout.cluster > blocks:

@@ -59,4 +59,4 @@ def choose(share: Share, problem: Reduction) -> Config:
     config = Config(
         name, rule, 1, share.budget.threads, 1, defines, constants, numbers, details=details
     )
-    return in_steps(share, config, own, areas=1 + (delivery == Delivery.STAGED))
+    return in_steps(share, config, own, share.ranks)

@@ -63,12 +63,6 @@ def is_streamed(packs: int, budget: Budget) -> bool:
     return packs * PACK_BYTES >= STREAMED_BYTES * budget.multiprocessors
 
 
-def is_small(layout: Layout, blocks: int, budget: Budget) -> bool:
-    """Whether the next launch fits beside this one even if both use all their registers."""
-    room = budget.multiprocessors * (budget.threads // layout.threads)
-    return 2 * blocks <= room and layout.algorithm != "staged"
-
-
 def _whole_warps(threads: int, budget: Budget) -> int:
     return min(ceil_div(threads, CHUNK) * CHUNK, budget.threads)
 

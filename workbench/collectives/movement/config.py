@@ -68,4 +68,7 @@ def choose(share: Share, problem: Move) -> Config:
         3 * len(row_bytes) + ranks * (not even),
     )
     config = replace(config, constants=constants, numbers=listed, list_words=words)
-    return steps.in_steps(share, config, padded if even else None, areas=1)
+    if pattern == Pattern.BROADCAST:  # the peers hold a share each
+        padded = ceil_div(padded, max(ranks - 1, 1))
+    is_pulled = pattern in (Pattern.ALL_GATHER, Pattern.BROADCAST)
+    return steps.in_steps(share, config, padded if even else None, 1 if is_pulled else ranks)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.experiments.peers import flashinfer_library
-from workbench.experiments.record import Contender, Setting, Trial, Unavailable
+from workbench.experiments.peers import libraries
+from workbench.experiments.record import Setting, Trial, Unavailable
 
 _RANKS = (2, 4, 8)  # it also takes 16, which cannot have a stream each on one GPU
 _PDL = ("off", "trigger at end", "trigger early")
@@ -37,7 +37,7 @@ def _shares(trial: Trial) -> list[int]:
     """How many multiprocessors to tell each rank that it has."""
     world = trial.world
     whole = torch.cuda.get_device_properties(world.devices[0]).multi_processor_count
-    sharing = flashinfer_library.ranks_on_a_gpu(world)
+    sharing = libraries.ranks_on_a_gpu(world)
     even = whole // 16 * 16 // sharing
     return sorted({even // 2, even, whole // sharing, min(2 * even, whole), whole})
 
@@ -67,7 +67,7 @@ def _settings(oneshot: bool, trial: Trial) -> list[Setting]:
     def launch(function: Any, rank: int, pdl: str, in_float32: bool) -> None:
         own = views[rank]
         plain, normed = (None, own["out"]) if fused else (own["out"], None)
-        with flashinfer_library.on_rank(world, rank):
+        with libraries.on_rank(world, rank):
             function(
                 *(own["x"], world.size, rank, tokens, hidden, own["table"]),
                 *(pdl != "off", oneshot, pdl != "trigger early", in_float32, int(fused)),
@@ -81,10 +81,10 @@ def _settings(oneshot: bool, trial: Trial) -> list[Setting]:
                 launch(function, rank, pdl, in_float32)
         return tuple(outputs.values())
 
-    sharing = flashinfer_library.ranks_on_a_gpu(world)
+    sharing = libraries.ranks_on_a_gpu(world)
     settings: dict[object, Setting] = {}
     for count, pdl, in_float32 in product(_shares(trial), _PDL[: 2 + oneshot], (True, False)):
-        module, share = flashinfer_library.load("all_reduce", count)
+        module, share = libraries.load("all_reduce", count)
         function = module.trtllm_allreduce_fusion
         # All ranks' blocks must be resident, and with an early trigger their successors' too.
         launches = sharing * (2 if pdl == "trigger early" and sharing > 1 else 1)
@@ -98,12 +98,6 @@ def _settings(oneshot: bool, trial: Trial) -> list[Setting]:
 
 
 ALL_REDUCE = tuple(
-    Contender(
-        f"flashinfer/{name}",
-        partial(_settings, name == "oneshot"),
-        launches=True,
-        peer=True,
-        missing=partial(flashinfer_library.missing, "all_reduce"),
-    )
+    libraries.peer(f"flashinfer/{name}", "all_reduce", partial(_settings, name == "oneshot"))
     for name in ("oneshot", "twoshot")
 )

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from workbench.collectives.helix.api import helix_merge
-from workbench.experiments.peers import flashinfer_library
-from workbench.experiments.record import Contender, Setting, Trial, Unavailable
+from workbench.experiments.peers import libraries
+from workbench.experiments.record import Setting, Trial, Unavailable
 
 _SIXTEENTHS = (16, 12, 8, 6, 4, 3, 2)  # of the GPU, that a rank is told it has
 _LARGEST_KEPT = 4
-_FIFO_SLOTS = 4
 
 
 def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
+    import tvm_ffi
+
     world, o, stats = trial.world, trial.inputs["partial_o"], trial.inputs["softmax_stats"]
     if not 1 < world.size <= 8 or len(o) < world.size or len(set(world.devices)) > 1:
         raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
@@ -27,23 +28,26 @@ def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
     shares = sorted({min(whole * each // 32 * 2, 2 * len(o[0])) for each in _SIXTEENTHS})
     workspaces: dict[int, Tensor] = {}
 
-    def launch(module: Any, workspace: Tensor, pdl: bool, rank: int) -> Any:
-        # It allocates its results, through torch's allocator and on torch's stream.
-        with torch.cuda.stream(world.backend.stream_of(rank)):
-            got = module.alltoall_dcp_native(o[rank], stats[rank], workspace, rank, len(o), pdl)
-            return [each if isinstance(each, Tensor) else torch.from_dlpack(each) for each in got]
+    outputs = [torch.empty_like(own) for own in o], [torch.empty_like(own) for own in stats]
+    views = [list(map(tvm_ffi.from_dlpack, own)) for own in zip(o, stats, *outputs, strict=True)]
+
+    def launch(module: Any, workspace: Tensor, pdl: bool, rank: int) -> None:
+        with libraries.on_rank(world, rank):
+            memory = tvm_ffi.from_dlpack(workspace)
+            module.alltoall_dcp_native_into(*views[rank], memory, rank, len(o), pdl)
 
     def run(module: Any, workspace: Tensor, pdl: bool, left_room: bool) -> tuple[list[Tensor], ...]:
         with world.rank_streams():
-            got = [launch(module, workspace, pdl, rank) for rank in range(world.size)]
+            for rank in range(world.size):
+                launch(module, workspace, pdl, rank)
         world.backend.note_foreign_launches(left_room)
-        return tuple(map(list, zip(*got, strict=True)))
+        return outputs
 
     found: list[tuple[Callable[[], Any], dict[str, Any]]] = []
     for pdl in (True, False):
         kept = 0
         for count in reversed(shares):
-            module, share = flashinfer_library.load("helix", count)
+            module, share = libraries.load("helix", count)
             dry = partial(launch, module, o[0].new_empty((len(o), 1), dtype=torch.int64), pdl, 0)
             # Under PDL it triggers at once, so the successors' blocks must be resident too.
             if kept == _LARGEST_KEPT or not (grid := share.grid_of(dry, len(o) * (1 + pdl))):
@@ -53,10 +57,6 @@ def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
                 workspaces[count] = o[0].new_empty((len(o), words), dtype=torch.int64)
                 for rank in range(len(o)):
                     module.initialize_dcp_workspace(workspaces[count], rank, len(o))
-                # On a shared GPU it can read a line's flag before its data. Once all its FIFO slots
-                # have held these very inputs, that shows only where a call wraps around them.
-                for _ in range(_FIFO_SLOTS):
-                    run(module, workspaces[count], False, False)
             kept += 1
             left_room = 2 * len(o) * share.blocks <= share.resident_blocks
             configuration = {"multiprocessors": count, **grid, "pdl": pdl}
@@ -80,8 +80,5 @@ def _exchange_then_merge(trial: Trial) -> list[Setting]:
     return [Setting(partial(run, exchange), chosen) for exchange, chosen in _exchanges(trial)]
 
 
-_peer = partial(
-    Contender, launches=True, peer=True, missing=partial(flashinfer_library.missing, "helix")
-)
-EXCHANGE = _peer("flashinfer", _exchange)
-EXCHANGE_THEN_MERGE = _peer("flashinfer/then-merge", _exchange_then_merge)
+EXCHANGE = libraries.peer("flashinfer", "helix", _exchange)
+EXCHANGE_THEN_MERGE = libraries.peer("flashinfer/then-merge", "helix", _exchange_then_merge)

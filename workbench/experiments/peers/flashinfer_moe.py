@@ -1,25 +1,20 @@
 """FlashInfer's MoE all-to-all and its fused routing, in every setting that cannot hang."""
 
-import os
 from functools import partial
-from itertools import product
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from workbench.experiments.peers import flashinfer_library
-from workbench.experiments.record import Contender, Setting, Trial, Unavailable
+from workbench.experiments.peers import libraries
+from workbench.experiments.record import Setting, Trial, Unavailable
 
-_THREADS = ((256, 256), (512, 512), (1024, 256), (1024, 1024))  # of its dispatch and its combine
-_THREADS_VARIABLES = ("TLLM_MOE_A2A_DISPATCH_BLOCK_SIZE", "TLLM_MOE_A2A_COMBINE_BLOCK_SIZE")
+_TIMEOUT_SECONDS = 10
 
 
-def _exchange(trial: Trial) -> list[Setting]:
+def _exchange(sentinel: bool, trial: Trial) -> list[Setting]:
     """Experts work in place in its workspace, which is its fastest way.
 
-    It is spared the further kernel that would set the ids of unused rows to -1.
+    The fence protocol is spared the further kernel that would set the ids of unused rows to -1.
     """
     import tvm_ffi
 
@@ -29,50 +24,61 @@ def _exchange(trial: Trial) -> list[Setting]:
         raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
     if (point["layout"], point["wire"]) != ("by_rank", "native") or point["experts"] % ranks:
         raise Unavailable("It has the by_rank layout only, and does not quantise.")
-    if tokens == 0:
-        raise Unavailable("It needs tokens.")
+    if tokens == 0 or (sentinel and (x[0].dtype != torch.bfloat16 or hidden % 8)):
+        raise Unavailable("It needs tokens, and its sentinel protocol whole packs of bfloat16.")
     outputs = trial.fresh_outputs()
     named = {**trial.inputs, **outputs}
     views = [{k: tvm_ffi.from_dlpack(v[rank]) for k, v in named.items()} for rank in range(ranks)]
-    module, _ = flashinfer_library.load("moe")
-    start, rows = module.moe_a2a_get_aux_data_size(ranks, tokens, 0), ranks * x[0].nbytes
-    nbytes = (start + rows + 8 * ranks * tokens * top_k) // 256 * 256 + 256
-    memory = x[0].new_empty((ranks, nbytes), dtype=torch.uint8)
-    layout = [module.moe_a2a_initialize(memory, rank, ranks, tokens, 0) for rank in range(ranks)]
+    module, share = libraries.load("moe")
+    names, numbers = module.moe_a2a_get_metainfo_index_pairs()
+    known = {str(k).removeprefix("MOE_A2A_"): int(v) for k, v in zip(names, numbers, strict=True)}
+    layout, rows = torch.empty(known["NUM_METAINFO_FIELDS"], dtype=torch.int64), ranks * x[0].nbytes
+    nbytes = (
+        rows + 8 * ranks * tokens * top_k + known["MAX_PAYLOADS"] * known["WORKSPACE_ALIGNMENT"]
+    )
+    offsets = tvm_ffi.from_dlpack(layout)
+    module.moe_a2a_get_workspace_layout(ranks, tokens, top_k, nbytes, rows, 0, 0, False, offsets)
+    if sentinel:
+        bfloat16 = known["SENTINEL_FORMAT_BF16"]
+        module.moe_a2a_sentinel_extend_workspace_layout(offsets, tokens, bfloat16, hidden)
+    nbytes = int(layout[known["WORKSPACE_SIZE_INDEX"]])
+    memory = x[0].new_empty((ranks, nbytes + -nbytes % 4096), dtype=torch.uint8)
+    workspace = tvm_ffi.from_dlpack(memory)
+    for rank in range(ranks):
+        module.moe_a2a_initialize(workspace, offsets, rank, ranks)
+    start = int(
+        layout[known[f"{'SENTINEL_RECV' if sentinel else 'DISPATCH_PAYLOAD'}_OFFSET_INDEX"]]
+    )
+    layout[known["COMBINE_INPUT_OFFSET_INDEX"]] = start  # the combine reads what has arrived
     arrived = memory[:, start : start + rows].view(x[0].dtype).unflatten(1, (ranks, tokens, hidden))
-    workspace, *payloads = map(tvm_ffi.from_dlpack, (memory, *arrived))
-    offsets = tvm_ffi.from_dlpack(layout[0])
+    payloads = list(map(tvm_ffi.from_dlpack, arrived))
 
-    def launch(module: Any, pdl: bool, rank: int) -> None:
+    def launch(pdl: bool, rank: int) -> None:
         own, shared = views[rank], (workspace, offsets, tokens, rank, ranks, top_k)
-        with flashinfer_library.on_rank(world, rank):
-            sent = [own["x"], own["ids"], own["weights"]]
+        with libraries.on_rank(world, rank):
             module.moe_a2a_dispatch(
-                own["ids"], sent, *shared, point["experts"], pdl, None, False, None
+                *(own["ids"], [own["x"], own["ids"], own["weights"]], *shared, point["experts"]),
+                *(None, False, 1 if sentinel else -1, -1, sentinel, False, None),
+                *(_TIMEOUT_SECONDS, pdl),
             )
-            module.moe_a2a_combine_into(
-                *(payloads[rank], tokens, *shared, start, True),
-                *(None, None, 1.0, 0, False, pdl, False, None, own["out"]),
+            module.moe_a2a_combine(
+                *(payloads[rank], tokens, *shared, start, not sentinel, False, False, False),
+                *(None, own["out"], _TIMEOUT_SECONDS, pdl, sentinel),
             )
 
-    def run(module: Any, pdl: bool) -> tuple[list[Tensor]]:
+    def run(pdl: bool) -> tuple[list[Tensor]]:
         with world.rank_streams():
             for rank in range(ranks):
-                launch(module, pdl, rank)
+                launch(pdl, rank)
         return (outputs["out"],)
 
-    settings = []
-    for (number, threads), pdl in product(enumerate(_THREADS), (True, False)):
-        module, share = flashinfer_library.load("moe", 0, number)
-        with mock.patch.dict(os.environ, zip(_THREADS_VARIABLES, map(str, threads), strict=True)):
-            # Its combine has a block for each token, and all of them wait.
-            fits = share.grid_of(partial(launch, module, pdl, 0), ranks * (1 + pdl))
-        if fits:
-            configuration = {"dispatch_threads": threads[0], "combine_threads": threads[1]}
-            settings.append(Setting(partial(run, module, pdl), configuration | {"pdl": pdl}))
-    if not settings:
+    # Its grids grow with the tokens, and all their blocks wait.
+    fitting = [
+        pdl for pdl in (True, False) if share.grid_of(partial(launch, pdl, 0), ranks * (1 + pdl))
+    ]
+    if not fitting:
         raise Unavailable("It refuses this shape, or its ranks' blocks cannot all be resident.")
-    return settings
+    return [Setting(partial(run, pdl), {"pdl": pdl}) for pdl in fitting]
 
 
 def _gate(trial: Trial) -> list[Setting]:
@@ -84,14 +90,14 @@ def _gate(trial: Trial) -> list[Setting]:
     outputs = trial.fresh_outputs()
     named = {**trial.inputs, **outputs}
     views = [{k: tvm_ffi.from_dlpack(v[r]) for k, v in named.items()} for r in range(world.size)]
-    module, share = flashinfer_library.load("gate")
+    module, share = libraries.load("gate")
     options = [point[name] for name in ("groups", "top_groups", "top_k")]
     scale = trial.experiment.options(point, world.local_ranks)["scale"]
 
     def run(pdl: bool) -> tuple[list[Tensor], ...]:
         with world.rank_streams():
             for rank, own in enumerate(views):
-                with flashinfer_library.on_rank(world, rank):
+                with libraries.on_rank(world, rank):
                     results = own["weights"], own["ids"]
                     module.NoAuxTc(own["logits"], own["bias"], *options, scale, *results, pdl, None)
         return tuple(outputs.values())
@@ -101,10 +107,8 @@ def _gate(trial: Trial) -> list[Setting]:
     return [Setting(partial(run, pdl), {"pdl": pdl}) for pdl in (True, False)]
 
 
-def _peer(library: str, **more: Any) -> Contender:
-    missing = partial(flashinfer_library.missing, library)
-    return Contender("flashinfer", launches=True, peer=True, missing=missing, **more)
-
-
-EXCHANGE = _peer("moe", settings=_exchange)
-GATE = _peer("gate", settings=_gate)
+EXCHANGE = (
+    libraries.peer("flashinfer", "moe", partial(_exchange, False)),
+    libraries.peer("flashinfer/sentinel", "moe", partial(_exchange, True)),
+)
+GATE = libraries.peer("flashinfer", "gate", _gate)

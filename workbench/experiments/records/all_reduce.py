@@ -13,7 +13,7 @@ from workbench.collectives.all_reduce.api import all_reduce, all_reduce_rmsnorm
 from workbench.collectives.steps import PACK_BYTES
 from workbench.experiments import rounding
 from workbench.experiments.contenders import ours, ours_in_place, plain_torch
-from workbench.experiments.peers import flashinfer, nccl
+from workbench.experiments.peers import flashinfer, nccl, sglang, vllm
 from workbench.experiments.record import (
     FLOAT,
     HIDDEN,
@@ -190,6 +190,8 @@ EXPERIMENTS = (
             ours("workbench/registered", registered=True),
             ours_in_place(),
             *flashinfer.ALL_REDUCE,
+            vllm.ALL_REDUCE,
+            sglang.ALL_REDUCE,
             nccl.NCCL,
             nccl.SYMMETRIC_MEMORY,
             plain_torch(_torch_plain),
@@ -219,6 +221,7 @@ EXPERIMENTS = (
             ours("workbench/staged", algorithm="staged"),
             replace(ours("workbench/batch-invariant", batch_invariant=True), by_default=False),
             *flashinfer.ALL_REDUCE,
+            sglang.ALL_REDUCE,
             plain_torch(_torch_fused),
         ),
         positional=("x", "weight"),

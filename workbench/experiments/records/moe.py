@@ -265,7 +265,7 @@ EXPERIMENTS = (
         floor_bytes=_exchange_floor,
         contenders=(
             Contender("workbench", _round_trip, tolerance=None, launches=True),
-            flashinfer_moe.EXCHANGE,
+            *flashinfer_moe.EXCHANGE,
         ),
         kernels=KERNELS,
         with_kernel=_round_trip,

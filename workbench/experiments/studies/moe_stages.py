@@ -25,6 +25,7 @@ from workbench.experiments.record import (
 from workbench.experiments.records.moe import ROUTING
 from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, draw_routing, reference
+from workbench.moe.experts import run_experts
 from workbench.runtime.errors import ResourceExhausted
 from workbench.runtime.world import World
 
@@ -38,6 +39,9 @@ class _Model(Parameter):
     def parse_all(self, values: object) -> list[Any]:
         several = values if isinstance(values, list | tuple) else [values]
         return [ModelShape.of(each).require_experts() for each in several]
+
+
+MODEL = _Model("model", "deepseek-v3", ())
 
 
 def narrowed(shape: ModelShape) -> ModelShape:
@@ -73,12 +77,14 @@ def _prepare(world: World, point: Point) -> Iterator[dict[str, Setting]]:
     picks = sorted(set(np.linspace(0, len(x) - 1, 4, dtype=int).tolist()))
     exact = [reference.routed(rows[t].float(), ids[t], shares[t], weights, shape) for t in picks]
     busiest = max(range(world.size), key=lambda rank: int(sent.offsets[rank][-1]))
+    of_busiest = ([each[busiest]] for each in (layer.experts, sent.x, sent.offsets))
+    rows_each = len(x) * shape.top_k / shape.experts
     with World(1, backend=world.backend.name) as alone:
         one = Layer(alone, shape, weights, max_tokens=1, in_flight=1)
         runs: tuple[Callable[[], Any], ...] = (
             partial(one.route, [x[:tokens]]),
             partial(replay, world, dispatch),
-            partial(layer.experts[busiest], sent.x[busiest], sent.offsets[busiest]),
+            partial(run_experts, alone, *of_busiest, rows_each=rows_each),
             partial(replay, world, dispatch + combine),  # a combine cannot follow a combine
             *[partial(one.shared_experts, [x[:tokens]])] * bool(shape.shared_intermediate),
         )
@@ -106,7 +112,7 @@ EXPERIMENTS = (
     study(
         "moe_stages",
         "Each stage of one bfloat16 MoE layer.",
-        (RANKS, _Model("model", "deepseek-v3", ()), TOKENS, ROUTING),
+        (RANKS, MODEL, TOKENS, ROUTING),
         _prepare,
         {name: partial(_stage, name) for name in STAGES},
     ),

@@ -17,7 +17,7 @@ from workbench.runtime.launch.operation import operation
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, ceil_div
 
-Function = enum_in("layers/activation.cu", "Function")
+Function = enum_in("layers/activation.cuh", "Function")
 # Each with its torch form.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,

@@ -43,6 +43,10 @@ class Sent(NamedTuple):
     offsets: Tensors | None
     ticket: Ticket
 
+    @property
+    def _tokens(self) -> tuple[int, ...]:
+        return tuple(own.shape[0] for own in self.ticket.tokens)
+
 
 def opened(number: Tensor) -> Dispatched:
     if (sent := _OPEN.get(int(number))) is None:

@@ -53,7 +53,7 @@ class Settled:
         self.lists = [index for index, each in enumerate(parameters) if each.is_list]
         spare_words = self.variant.argument_words - len(parameters)
         codes = "".join(each.struct_code for each in parameters)
-        self.rank_format = struct.Struct(f"<4Q{codes}{spare_words}q")
+        self.rank_format = struct.Struct(f"<6Q{codes}{spare_words}q")
 
 
 @dataclass(eq=False, slots=True)
@@ -96,7 +96,7 @@ class Call:
         parts = [struct.pack(f"<{len(words)}Q", *words)]
         columns = list(self.arguments)
         for index in indexes:
-            rank = group.local_ranks[index]
+            rank, in_world = group.local_ranks[index], group.ranks_here[index]
             values = [column[index] for column in columns]
             for place in plan.lists:
                 items = values[place]
@@ -106,9 +106,11 @@ class Call:
             parts.append(
                 plan.rank_format.pack(
                     rank,
-                    group.ranks_here[index] - rank * group.stride,
-                    int(self.delays[index] * 1e9),
+                    in_world - rank * group.stride,
                     self.marks[index].data_ptr() if self.marks else 0,
+                    int(self.delays[index] * 1e9),
+                    self.header.bases[in_world],
+                    self.workspace.bases[in_world] if self.workspace else 0,
                     *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values],
                 )
             )

@@ -119,6 +119,10 @@ class Backend(ABC):
         """
         return
 
+    def note_plain_launches(self) -> None:
+        """Kernels that do not trigger early are on the ranks' streams."""
+        return
+
     def compile_ahead(self, variants: Sequence[Variant]) -> None:
         """Compile side by side what is about to be used, where that saves time."""
         return

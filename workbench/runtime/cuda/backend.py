@@ -228,6 +228,9 @@ class CudaBackend(Backend):
     def note_foreign_launches(self, left_room: bool) -> None:
         self._triggers = dict.fromkeys(range(len(self.devices)), left_room)
 
+    def note_plain_launches(self) -> None:
+        self._triggers = {}
+
     def stream_of(self, index: int) -> torch.cuda.Stream:
         return self._rank_streams[index] if self._forked else super().stream_of(index)
 
@@ -301,7 +304,7 @@ class CudaBackend(Backend):
         timeline: bool,
         owner: Hashable = None,
     ) -> driver.Launcher:
-        nbytes = 8 * (13 + 3 * self._world_size + hosted * (4 + variant.argument_words))
+        nbytes = 8 * (13 + 3 * self._world_size + hosted * (6 + variant.argument_words))
         if nbytes > _MAX_PARAMETER_BYTES:
             raise ResourceExhausted(
                 f"{variant.source.name}: the arguments of {hosted} ranks on one GPU take {nbytes} "

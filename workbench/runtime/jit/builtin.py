@@ -13,9 +13,10 @@ from workbench.runtime.jit.source import Define, Source, only_code, read_kernel_
 
 # What stands in for an operation's defines where there is no call to take them from.
 _USUAL_DEFINES: dict[str, Define] = {
-    **dict.fromkeys("TWO", torch.bfloat16),
+    **dict.fromkeys("TWOX", torch.bfloat16),
     "A": torch.float32,
     "PACKS": 1,
+    "TILES": 1,
     "WB_THREADS": 256,
     "WB_RESIDENT": 2,
 }
