@@ -15,20 +15,16 @@ from torch import Tensor
 import workbench as wb
 from workbench.checks.verdict import Verdict
 from workbench.experiments.peers import libraries
+from workbench.experiments.peers.wheels import Wheel
 
 HERE = Path(__file__).parent
 CALLS = 5  # enough for three buffers to be used again
 Call = Callable[[list[Tensor], list[Tensor]], object]  # from each rank's input to its output
 
 
-def _building(wheel: Path) -> dict[str, Any]:
-    folders = libraries.include_folders(wheel / "flashinfer" / "data")
-    return {"include": folders, "flags": libraries.flags()}
-
-
 @cache
 def _library(wheel: Path, launcher: str) -> wb.Library:
-    return wb.Library(HERE / launcher, **_building(wheel))
+    return wb.Library(HERE / launcher, **libraries.flashinfer_options(wheel))
 
 
 def _pointers(peers: wb.Peers) -> ctypes.Array[ctypes.c_void_p]:
@@ -56,7 +52,12 @@ def _check_sums(
 
 
 def fusion(wheel: Path, ranks: int, algorithm: str) -> Verdict:
-    options = {"gpus": ranks, "arguments": [algorithm], "progress": False, **_building(wheel)}
+    options = {
+        "gpus": ranks,
+        "arguments": [algorithm],
+        "progress": False,
+        **libraries.flashinfer_options(wheel),
+    }
     return wb.check(HERE / "fusion.cu", **options)
 
 
@@ -68,7 +69,10 @@ def helix(wheel: Path, ranks: int) -> Verdict:
         source / f"cpp/common/{name}.cpp"
         for name in ("envUtils", "tllmException", "stringUtils", "logger")
     ]
-    library, (entries, dim) = wb.Library(sources, multiprocessors=4, **_building(wheel)), (6, 128)
+    library, (entries, dim) = (
+        wb.Library(sources, multiprocessors=4, **libraries.flashinfer_options(wheel)),
+        (6, 128),
+    )
     o = torch.randn(CALLS, ranks, entries, ranks, dim, generator=torch.manual_seed(0)).half()
     stats = torch.randn(CALLS, ranks, entries, ranks, 2)
 
@@ -161,7 +165,7 @@ def sentinel(wheel: Path, ranks: int) -> Verdict:
 
 
 def sglang(wheel: Path, ranks: int, algorithm: str) -> Verdict:
-    ffi, (tokens, hidden) = wheel.parent / "tvm_ffi" / "tvm_ffi", (4, 1024)
+    ffi, (tokens, hidden) = Wheel("apache-tvm-ffi", "0.1.16").fetch() / "tvm_ffi", (4, 1024)
     library = wb.Library(
         HERE / "sglang.cu",
         include=[wheel / "sglang/kernels/jit/include", ffi / "include"],

@@ -1,24 +1,21 @@
 """Checks other projects' kernels on the CPU: python reports/upstream/run.py [WORD ...].
 
-It fetches their wheels into .upstream/, and writes the verdicts to reports/reference/upstream/.
+It fetches their wheels into the cache, and writes the verdicts to reports/reference/upstream/.
 With words, it runs only the cases whose names hold them all, and prints their findings.
 """
 
 import json
-import subprocess
 import sys
 import time
-import zipfile
-from pathlib import Path
 from typing import Any
 
 import cases
 
 from workbench.checks.verdict import Verdict
+from workbench.experiments.peers.wheels import FLASHINFER, SGLANG
 from workbench.runtime.files import REFERENCE_RESULTS, write_text
 
-WHEELS = Path(__file__).resolve().parents[2] / ".upstream"
-OLD, NEW, SGLANG = "flashinfer-python==0.6.18", "flashinfer-python==0.7.8", "sglang==1.0.1"
+OLD, NEW = FLASHINFER._replace(version="0.6.18"), FLASHINFER
 BOTH = ("oneshot", "twoshot")
 # A wheel, the kernel's file, its case, the case's options and the rank counts.
 CASES = [
@@ -40,20 +37,6 @@ CASES = [
 ]
 
 
-def unpacked(requirement: str, name: str = "") -> Path:
-    folder = WHEELS / (name or requirement.replace("==", "-"))
-    if not folder.is_dir():
-        draft = folder.with_name(f"{folder.name}.part")
-        pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "-d", draft, requirement], check=True, timeout=1800)
-        (wheel,) = draft.glob("*.whl")
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(draft)
-        wheel.unlink()
-        draft.rename(folder)
-    return folder
-
-
 def findings(verdict: Verdict) -> list[str]:
     found = [
         f"{race.earlier.line.with_callers()} and {race.later.line.with_callers()}: {race.lacking}"
@@ -63,18 +46,17 @@ def findings(verdict: Verdict) -> list[str]:
 
 
 def main(words: list[str]) -> None:
-    unpacked("apache-tvm-ffi==0.1.16", "tvm_ffi")  # SGLang's headers include its own
     rows: list[dict[str, Any]] = []
     for wheel, file, case, options, rank_counts in CASES:
         for ranks in rank_counts:
-            name = " ".join([wheel, file, *options, f"ranks={ranks}"])
+            name = " ".join([str(wheel), file, *options, f"ranks={ranks}"])
             if not all(word in name for word in words):
                 continue
             began = time.perf_counter()
-            verdict = case(unpacked(wheel), ranks, *options)
+            verdict = case(wheel.fetch(), ranks, *options)
             rows.append(
                 {
-                    "wheel": wheel.replace("==", " "),
+                    "wheel": str(wheel),
                     "kernel": " ".join([file, *options]),
                     "ranks": ranks,
                     "passed": verdict.passed,
