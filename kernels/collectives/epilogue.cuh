@@ -27,10 +27,11 @@ class Epilogue {
     float scale;
   };
 
-  // `scales` is read with STATIC_SCALE, and written with ROW_SCALES and GROUP_SCALES.
+  // `scales` is read with STATIC_SCALE, and written with ROW_SCALES and GROUP_SCALES. `warps` is
+  // as for ClusterSum.
   __device__ __forceinline__ Epilogue(const Message& message, int kind, const T* residual,
                                       const W* weight, O* out, T* residual_out, float* scales,
-                                      float eps, float weight_bias)
+                                      float eps, float weight_bias, int warps = 0)
       : message(message),
         kind(kind),
         residual(residual),
@@ -40,12 +41,20 @@ class Epilogue {
         scales(scales),
         eps(eps),
         weight_bias(weight_bias),
-        per_element(__fdividef(1.f, message.hidden)) {}
+        per_element(__fdividef(1.f, message.hidden)),
+        cluster_sum(false, warps) {}
 
   // All threads call this once, best while their first loads are in flight.
   __device__ __forceinline__ void open() {
     if (kind != SUMS) cluster_sum.open();
   }
+
+  __device__ __forceinline__ void settle() {
+    if (kind != SUMS) cluster_sum.settle(), per_element = wb::settled(per_element);
+  }
+
+  // Takes the wait for the cluster's other blocks out of the first finish.
+  __device__ __forceinline__ void wait_until_open() { cluster_sum.wait_until_open(); }
 
   // Apart from finish, so that these loads are in flight while the thread polls.
   __device__ __forceinline__ Operands load(const Tile& tile) const {
@@ -68,9 +77,12 @@ class Epilogue {
   }
 
   // The whole cluster calls this together. Packs that the tile lacks are zero in `sums`.
-  __device__ __forceinline__ void finish(int step, Packs& sums, const Operands& operands) {
+  // `meanwhile` is other work, which is done where it delays the output least.
+  template <class Meanwhile = wb::ClusterSum::Nothing>
+  __device__ __forceinline__ void finish(int step, Packs& sums, const Operands& operands,
+                                         Meanwhile meanwhile = {}) {
     const Tile tile = message.tile(step);
-    if (kind == SUMS) return message.store(reinterpret_cast<T*>(out), tile, sums);
+    if (kind == SUMS) return message.store(reinterpret_cast<T*>(out), tile, sums), meanwhile();
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       // No sum is -0, so the zeros of an absent residual change nothing.
@@ -84,10 +96,13 @@ class Epilogue {
       }
       squares += even + odd;
     }
-    message.store(residual_out, tile, sums);
-    if (tile.part < message.parts() - 1) return;
+    const auto store_sums = [&]() WB_LAMBDA {
+      message.store(residual_out, tile, sums);
+      meanwhile();
+    };
+    if (tile.part < message.parts() - 1) return store_sums();
 
-    const float factor = row_factor(step, tile, operands);
+    const float factor = row_factor(step, tile, operands, store_sums);
     squares = largest = 0.f;
     normalise(step, tile, sums, operands, factor);
     // The row's earlier tiles come back from where this very thread stored them.
@@ -105,8 +120,9 @@ class Epilogue {
   O* const out;
   T* const residual_out;
   float* const scales;
-  const float eps, weight_bias, per_element;
-  wb::ClusterSum cluster_sum{false};
+  const float eps, weight_bias;
+  float per_element;
+  wb::ClusterSum cluster_sum;
   float squares = 0.f, largest = 0.f;  // of the row so far
 
   __device__ __forceinline__ wb::Floats<T> with_gains(wb::Floats<T> z, const Operands& operands,
@@ -120,13 +136,14 @@ class Epilogue {
   }
 
   // One over the root mean square, and over any scale that the whole row has.
-  __device__ __forceinline__ float row_factor(int step, const Tile& tile,
-                                              const Operands& operands) {
+  template <class Meanwhile>
+  __device__ __forceinline__ float row_factor(int step, const Tile& tile, const Operands& operands,
+                                              Meanwhile meanwhile) {
     if (kind != ROW_SCALES) {
-      const float inverse = rsqrtf(cluster_sum(squares) * per_element + eps);
+      const float inverse = rsqrtf(cluster_sum(squares, meanwhile) * per_element + eps);
       return kind == STATIC_SCALE ? inverse * wb::fast_reciprocal(operands.scale) : inverse;
     }
-    const auto row = cluster_sum.with_largest(squares, largest);
+    const auto row = cluster_sum.with_largest(squares, largest, meanwhile);
     const float inverse = rsqrtf(row.sum * per_element + eps);
     const float scale = wb::scale_for(row.largest * inverse, wb::FP8_MAX);
     if (wb::thread_in_cluster() == 0 && tile.count[0] > 0) scales[message.row(step)] = scale;

@@ -23,16 +23,24 @@ constexpr int FLAGS = HANDSHAKES + 2 * 64;
 class Call : public Launch {
  public:
   WB_VERB explicit Call(const Launch& launch) : Launch(launch) {
-    clock = load<Order::relaxed>(header(EPOCH), self()) & ~(TICK - 1);
+    ticks = load<Order::relaxed>(header(EPOCH), self());
+    first_header = group.header.base[in_world(min(thread_in_first_block, size() - 1))];
+  }
+
+  // As Launch::settle(), but done while the epoch and the words that are `loading` are in flight.
+  template <class... Words>
+  WB_VERB void settle(Words&... loading) {
+    first_header = settled(first_header), signature = settled(signature);
+    settle_members();
+    not_before_here(ticks, loading...);
   }
 
   // Every thread calls this once, before its first wait.
   WB_VERB void handshake() {
-    // Without a branch, so that this is worked out while the epoch is on its way.
-    const int first = min(thread_in_first_block, size() - 1);
-    store_if<Order::relaxed>(thread_in_first_block == first && first != rank(),
-                             handshake_from(rank()), in_world(first), own_handshake());
-    if (thread_in_first_block == 0) begun = exchange(header(BEGUN), self(), clock + TICK);
+    if (thread_in_first_block >= size()) return;
+    if (thread_in_first_block != rank())
+      store_to<Order::relaxed>(first_header + handshake_from(rank()).offset, own_handshake());
+    if (thread_in_first_block == 0) begun = exchange(header(BEGUN), self(), clock() + TICK);
 #pragma unroll 1
     for (int peer = thread_in_first_block + blockDim.x; is_narrow() && peer < size();
          peer += blockDim.x)
@@ -41,7 +49,7 @@ class Call : public Launch {
   }
 
   // How many calls the group has finished, modulo 2^32.
-  WB_VERB u32 epoch() const { return u32(clock / TICK); }
+  WB_VERB u32 epoch() const { return u32(ticks / TICK); }
 
   // Polls until ready() is true or the world has failed. `peer` is who gets the blame.
   template <class Ready>
@@ -74,7 +82,7 @@ class Call : public Launch {
     __syncthreads();  // all of the block have read the epoch before it can move on
     if (share_of_tick) add(header(EPOCH), self(), share_of_tick);
     const bool has_heard = seen == own_handshake() || thread_in_first_block == rank();
-    const bool is_alone = thread_in_first_block != 0 || begun == clock;
+    const bool is_alone = thread_in_first_block != 0 || begun == clock();
     if (thread_in_first_block >= size() || (has_heard && is_alone && !is_narrow())) return;
 #pragma unroll 1
     for (int peer = thread_in_first_block; peer < size(); peer += blockDim.x)
@@ -84,7 +92,8 @@ class Call : public Launch {
   }
 
  protected:
-  u64 clock;  // the epoch, still in the top bits
+  // The epoch, still in the top bits.
+  WB_VERB u64 clock() const { return ticks & ~(TICK - 1); }
 
   // Rides along with a poll for data, which saves leave() a trip to memory of its own.
   WB_VERB void look_for_handshakes() const {
@@ -113,6 +122,9 @@ class Call : public Launch {
   }
 
  private:
+  u64 ticks;  // as loaded: a thread stalls at its first use of them
+  u64 first_header;  // of the first peer that this thread shakes hands with
+  u32 signature = u32(group.signature);
   u64 begun = 0;
   mutable u64 seen = 0;
 
@@ -120,7 +132,7 @@ class Call : public Launch {
   WB_VERB bool is_narrow() const { return __builtin_expect(blockDim.x < size(), false); }
 
   // Odd, so that a fresh header holds no handshake.
-  WB_VERB u64 own_handshake() const { return group.signature << 32 | (epoch() * 2 + 1); }
+  WB_VERB u64 own_handshake() const { return u64(signature) << 32 | (epoch() * 2 + 1); }
   WB_VERB Symmetric<u64> handshake_from(int peer) const {
     return header(HANDSHAKES + epoch() % 2 * 64 + peer);
   }

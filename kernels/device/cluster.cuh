@@ -38,11 +38,16 @@ class ClusterSum {
     float sum, largest;
   };
 
-  // With `now` false it takes no shared memory, unless open() follows.
-  WB_VERB explicit ClusterSum(bool now = true)
+  struct Nothing {
+    WB_VERB void operator()() const {}
+  };
+
+  // With `now` false it takes no shared memory, unless open() follows. It is quicker where the
+  // cluster's `warps` are a constant.
+  WB_VERB explicit ClusterSum(bool now = true, u32 warps = 0)
       : lane(threadIdx.x % 32),
         warp(u32(thread_in_cluster()) / 32),
-        warps(u32(cluster_threads()) / 32) {
+        warps(warps ? warps : u32(cluster_threads()) / 32) {
     if (now) open(), wait_until_open();
   }
 
@@ -53,6 +58,7 @@ class ClusterSum {
     asm("mapa.shared::cluster.u32 %0, %1, %2;"
         : "=r"(there)
         : "r"(here), "r"(min(lane, WB_CLUSTER - 1)));
+    to = there + sizeof(Board::arrived) + 4 * warp, from = here + 4 * (lane % 4);
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;\n mbarrier.init.shared::cta.b64 [%0 + 8], 1;" ::
@@ -74,19 +80,26 @@ class ClusterSum {
 #endif
   }
 
-  // Keeps its addresses in registers, for a kernel that goes on to Launch::settle().
+  // Keeps its addresses in registers, so that a sum has none to work out.
   WB_VERB void settle() {
-    lane = settled(lane), warp = settled(warp), warps = settled(warps);
+    lane = settled(lane);
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
-    here = settled(here), there = settled(there);
+    there = settled(there), to = settled(to), from = settled(from);
+#else
+    warp = settled(warp);
 #endif
   }
 
-  WB_VERB float operator()(float value) { return reduce<false>(value, 0.f).sum; }
+  // `meanwhile` runs while the warps' sums are on their way.
+  template <class Meanwhile = Nothing>
+  WB_VERB float operator()(float value, Meanwhile meanwhile = {}) {
+    return reduce<false>(value, 0.f, meanwhile).sum;
+  }
 
   // Also finds the largest `magnitude`, in the same round. None may be negative.
-  WB_VERB WithLargest with_largest(float value, float magnitude) {
-    return reduce<true>(value, magnitude);
+  template <class Meanwhile = Nothing>
+  WB_VERB WithLargest with_largest(float value, float magnitude, Meanwhile meanwhile = {}) {
+    return reduce<true>(value, magnitude, meanwhile);
   }
 
  private:
@@ -99,18 +112,20 @@ class ClusterSum {
   u32 lane, warp, warps, round = 0;
   bool is_opening = false;
 
-  template <bool LARGEST>
-  WB_VERB WithLargest reduce(float value, float magnitude) {
+  template <bool LARGEST, class Meanwhile>
+  WB_VERB WithLargest reduce(float value, float magnitude, Meanwhile meanwhile) {
     wait_until_open();
     u32 largest = LARGEST ? warp_largest(__float_as_uint(magnitude)) : 0;
     const u32 row = round % 2;
     hand_over<LARGEST>(row, warp_sum(value), largest);
+    meanwhile();
+    wait_for_all(row);
     ++round;
     // Four lanes read eight sums each, which is quicker than three more shuffles.
     float sums[8];
 #pragma unroll
     for (u32 i = 0; i < 8; ++i)
-      sums[i] = lane % 4 + 4 * i < warps ? own_board().sums[row][lane % 4 + 4 * i] : 0.f;
+      sums[i] = 4 * i + 3 < warps || 4 * i + lane % 4 < warps ? own_column(row)[4 * i] : 0.f;
     float total =
         ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
     if (LARGEST && lane < warps) largest = own_board().largest[row][lane];
@@ -133,30 +148,37 @@ class ClusterSum {
 
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
   u32 here, there;  // the board of this block, and of the block that this lane writes to
+  u32 to, from;     // this warp's place there, and the board here, moved by this lane's column
 
   WB_VERB Board& own_board() const { return *static_cast<Board*>(__cvta_shared_to_generic(here)); }
+  WB_VERB const float* own_column(u32 row) const {
+    return static_cast<float*>(__cvta_shared_to_generic(from + sizeof(Board::arrived))) +
+           row * MOST_WARPS;
+  }
 
-  WB_VERB void send(u32 row, u32 place, u32 word) const {
+  WB_VERB void send(u32 row, u32 table_row, u32 word) const {
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
-            there + u32(sizeof(Board::arrived)) + 4 * place),
-        "r"(word), "r"(there + 8 * row)
+        "{ .reg .pred p; setp.lt.u32 p, %3, %4;\n"
+        "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2]; }" ::"r"(
+            to + 4 * MOST_WARPS * table_row),
+        "r"(word), "r"(there + 8 * row), "r"(lane), "n"(WB_CLUSTER)
         : "memory");
   }
 
   template <bool LARGEST>
-  WB_VERB void hand_over(u32 row, float sum, u32 largest) {
-    if (lane < WB_CLUSTER) {
-      send(row, row * MOST_WARPS + warp, __float_as_uint(sum));
-      if (LARGEST) send(row, (2 + row) * MOST_WARPS + warp, largest);
-    }
+  WB_VERB void hand_over(u32 row, float sum, u32 largest) const {
+    send(row, row, __float_as_uint(sum));
+    if (LARGEST) send(row, 2 + row, largest);
     if (threadIdx.x == 0) {
       asm volatile("mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;" ::"r"(
                        here + 8 * row),
                    "r"(warps * (LARGEST ? 8 : 4))
                    : "memory");
     }
-    // Needs no deadline: the cluster's warps all get here, since their own waits are bounded.
+  }
+
+  // Needs no deadline: the cluster's warps all get here, since their own waits are bounded.
+  WB_VERB void wait_for_all(u32 row) const {
     asm volatile(
         "{ .reg .pred done;\n"
         "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -166,11 +188,15 @@ class ClusterSum {
   }
 #else
   WB_VERB Board& own_board() const { return board(); }
+  WB_VERB const float* own_column(u32 row) const { return board().sums[row] + lane % 4; }
 
   template <bool LARGEST>
-  WB_VERB void hand_over(u32 row, float sum, u32 largest) {
+  WB_VERB void hand_over(u32 row, float sum, u32 largest) const {
     if (lane == 0) board().sums[row][warp] = sum;
     if (LARGEST && lane == 0) board().largest[row][warp] = largest;
+  }
+
+  WB_VERB void wait_for_all(u32) const {
     __syncthreads();  // every warp's sum is written before any is read
   }
 #endif

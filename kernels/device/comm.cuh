@@ -12,7 +12,18 @@ struct Everyone {
 
 class Comm : public detail::Call {
  public:
-  using Call::Call;
+  WB_VERB explicit Comm(const Launch& launch) : Call(launch) {
+#pragma unroll
+    for (int i = 1; i < NEIGHBOURS; ++i)
+      neighbours[i] = i < size() ? group.workspace.base[in_world(neighbour(i))] : 0;
+  }
+
+  // Call::settle(), for a kernel that will send_to_peers() the pack that is `loading`.
+  WB_VERB void settle_to_send(Pack& loading) {
+#pragma unroll
+    for (int i = 1; i < NEIGHBOURS; ++i) neighbours[i] = settled(neighbours[i]);
+    settle(loading.word[0], loading.word[1], loading.word[2], loading.word[3]);
+  }
 
   // The workspace has two halves. Each call gets the one that the call before did not use, which a
   // peer that is one call ahead will not write to.
@@ -141,7 +152,7 @@ class Comm : public detail::Call {
   // The flags behind signal and wait. One holds the epoch and the step, so it is never cleared.
   template <Order ORDER>
   WB_VERB void raise(int peer, int step = 0, int channel = 0) const {
-    store<ORDER>(peer, flag(rank(), channel), clock + 1 + step);
+    store<ORDER>(peer, flag(rank(), channel), clock() + 1 + step);
   }
 
   template <Order ORDER>
@@ -151,7 +162,7 @@ class Comm : public detail::Call {
         [&]() WB_LAMBDA {
           const u64 raised = load<ORDER>(flag(peer, channel));
           return raised != 0 &&
-                 raised - (clock + 1 + step) < 2 * detail::TICK;  // or in the next call
+                 raised - (clock() + 1 + step) < 2 * detail::TICK;  // or in the next call
         },
         site);
   }
@@ -169,8 +180,13 @@ class Comm : public detail::Call {
   // Each rank starts with its neighbour, so that they do not all write to one peer at once.
   WB_VERB void send_to_peers(Symmetric<Pack> to, const Pack& pack) const {
     const Pack wire = without_zero_words(pack);
+    const bool is_known = NEIGHBOURS > 1 && to.window == &group.workspace;
 #pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
-    for (int i = 1; i < size(); ++i) store<Order::relaxed>(u32(rank() + i) % size(), to, wire);
+    for (int i = 1; i < size(); ++i) {
+      detail::assert_inside<detail::Access::write>(to, in_world(neighbour(i)));
+      const u64 base = is_known ? neighbours[i] : to.window->base[in_world(neighbour(i))];
+      detail::store_to<Order::relaxed>(base + to.offset, wire);
+    }
   }
 
   // Comes once in a thread, before its first send_to_all.
@@ -188,24 +204,38 @@ class Comm : public detail::Call {
   // elements of `packs` stay as they are.
   template <int N, class Where>
   WB_VERB void receive(Pack (&packs)[N], Where expected, Site site = {}) const {
+    await(packs, expected, site);
+    clear<N>(expected);
+  }
+
+  // The halves of receive, for a thread with more urgent work between them.
+  template <int N, class Where>
+  WB_VERB void await(Pack (&packs)[N], Where expected, Site site = {}) const {
+    bool missing[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) missing[i] = expected(i).peer >= 0;
     const auto all_arrived = [&]() WB_LAMBDA {
-      bool all = true;
-      look_for_handshakes();
+      bool any = false;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        if (expected(i).peer >= 0) packs[i] = load<Order::relaxed>(expected(i).at);
+        if (missing[i]) packs[i] = load<Order::relaxed>(expected(i).at);
+      look_for_handshakes();
 #pragma unroll
-      for (int i = 0; i < N; ++i) all &= (expected(i).peer < 0) | has_arrived(packs[i]);
-      return all;
+      for (int i = 0; i < N; ++i) any |= missing[i] &= !has_arrived(packs[i]);
+      return !any;
     };
     const auto late_peer = [&]() WB_LAMBDA {
       int late = -1;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        if (expected(i).peer >= 0 && !has_arrived(packs[i])) late = expected(i).peer;
+        if (missing[i]) late = expected(i).peer;
       return late;
     };
     poll(all_arrived, late_peer, site);
+  }
+
+  template <int N, class Where>
+  WB_VERB void clear(Where expected) const {
     bool multicast = false;
 #pragma unroll
     for (int i = 0; i < N; ++i) multicast |= expected(i).multicast;
@@ -218,6 +248,15 @@ class Comm : public detail::Call {
   WB_COMM_ALIASES
 
  private:
+#ifdef WB_GENERIC
+  static constexpr int NEIGHBOURS = 1;
+#else
+  static constexpr int NEIGHBOURS = WB_RANKS <= 8 ? WB_RANKS : 1;
+#endif
+  u64 neighbours[NEIGHBOURS];  // their workspaces, where registers can hold them
+
+  WB_VERB int neighbour(int distance) const { return u32(rank() + distance) % size(); }
+
   template <class Chosen>
   WB_VERB void signal_where(int step, int channel, Chosen chosen) const {
     __syncthreads();  // the whole block's accesses come before the releases

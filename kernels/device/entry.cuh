@@ -5,8 +5,15 @@
 #include "device/comm.cuh"
 #include "device/overloads.cuh"
 
-#define WB_ENTRY(name, ...)                                 \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
+// Compiled in, it spares each cluster barrier a test.
+#if defined(WB_HOPPER) && WB_CLUSTER > 1
+#define WB_CLUSTER_SHAPE __cluster_dims__(WB_CLUSTER)
+#else
+#define WB_CLUSTER_SHAPE
+#endif
+
+#define WB_ENTRY(name, ...)                                                  \
+  extern "C" __global__ void WB_CLUSTER_SHAPE __launch_bounds__(__VA_ARGS__) \
       name(const __grid_constant__ wb::Parameters parameters)
 
 namespace wb::detail {

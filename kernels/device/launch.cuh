@@ -19,16 +19,19 @@ struct GroupParameters {
 };
 
 struct RankParameters {
-  u64 rank, first;
-  u64 timeline;                 // address of this rank's marks
+  u64 header;                   // its own, so that the first loads need look nothing up
   u64 delay;                    // nanoseconds
-  u64 header, workspace;        // its own, so that the first loads need look nothing up
   u64 arguments[WB_ARGUMENTS];  // a word for each, then the items of the lists
+  u64 rank, first;
+  u64 workspace;  // its own
+  u64 timeline;   // address of this rank's marks
 };
 
+// A launch finds the constant cache cold, and each further line of it costs about 0.05 us. The
+// first six words share the line that every kernel reads.
 struct Parameters {
-  GroupParameters group;
   RankParameters ranks[WB_LOCAL_RANKS];  // by blockIdx.z
+  GroupParameters group;
 };
 
 // A kernel parameter that takes a tuple of integers or tensors for each rank.
@@ -78,16 +81,8 @@ class Launch {
   // Comes just before the wait. Works out what the verbs need after it, into eight registers, and
   // keeps all that was settled() on this side of it.
   WB_VERB void settle() {
-    own_rank = settled(own_rank);
-    own_header = settled(own_header);
-    own_workspace = settled(own_workspace);
-    half_bytes = settled(half_bytes);
-    thread_in_first_block = settled(thread_in_first_block);
-    share_of_tick = settled(share_of_tick);
-#ifndef WB_GENERIC
-    // Never taken. The assembler moves the wait up as far as the last branch.
-    for (u32 never = blockIdx.y; never != 0; never /= 2) __nanosleep(never);
-#endif
+    settle_members();
+    not_before_here();
   }
 
   // Orders everything that earlier launches on this rank did before what this thread does next.
@@ -126,6 +121,15 @@ class Launch {
   static constexpr int NO_THREAD = 1 << 30;
   int thread_in_first_block;  // which sends and awaits the handshakes
   u32 share_of_tick;          // what this thread adds to the epoch
+
+  WB_VERB void settle_members() {
+    own_rank = settled(own_rank);
+    own_header = settled(own_header);
+    own_workspace = settled(own_workspace);
+    half_bytes = settled(half_bytes);
+    thread_in_first_block = settled(thread_in_first_block);
+    share_of_tick = settled(share_of_tick);
+  }
 
   WB_VERB int self() const { return unchecked_in_world(rank()); }
   WB_VERB int in_world(int member) const {

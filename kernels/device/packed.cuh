@@ -52,6 +52,16 @@ WB_VERB u32 narrow(const __half*, const float* from) {
   return bit_cast<u32>(__floats2half2_rn(from[0], from[1]));
 }
 
+WB_VERB u32 add(const float*, u32 a, u32 b) {
+  return __float_as_uint(__uint_as_float(a) + __uint_as_float(b));
+}
+WB_VERB u32 add(const __nv_bfloat16*, u32 a, u32 b) {
+  return bit_cast<u32>(__hadd2_rn(bit_cast<__nv_bfloat162>(a), bit_cast<__nv_bfloat162>(b)));
+}
+WB_VERB u32 add(const __half*, u32 a, u32 b) {
+  return bit_cast<u32>(__hadd2_rn(bit_cast<__half2>(a), bit_cast<__half2>(b)));
+}
+
 template <int BYTES>
 struct Unsigned;
 template <>
@@ -91,11 +101,10 @@ WB_VERB Pack to_pack(const Floats<T>& floats) {
 // Element by element, rounded once.
 template <class T>
 WB_VERB Pack add_packs(const Pack& a, const Pack& b) {
-  Floats<T> sum = to_floats<T>(a);
-  const Floats<T> term = to_floats<T>(b);
+  Pack sum;
 #pragma unroll
-  for (int e = 0; e < PER_PACK<T>; ++e) sum.at[e] += term.at[e];
-  return to_pack(sum);
+  for (int w = 0; w < 4; ++w) sum.word[w] = detail::add((T*)nullptr, a.word[w], b.word[w]);
+  return sum;
 }
 
 // A whole pack of a tensor, spelled out since the compiler often splits a copy into words. What is

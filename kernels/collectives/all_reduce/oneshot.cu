@@ -10,10 +10,10 @@ __global__ void __launch_bounds__(512, 1)
                        T* residual_out, float* scales, int elements, int hidden, float eps,
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
-                       wb::Constant<bool> multicast) {
-  const Message message{elements, hidden, tiling, aligned, streamed};
+                       wb::Constant<int> warps, wb::Constant<bool> is_short, wb::Constant<bool> multicast) {
+  Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
-                    weight_bias);
+                    weight_bias, warps);
   launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
   wb::phase("send");
   // These loads come first, and all other preparing is done while they are in flight.
@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(512, 1)
   auto operands = epilogue.load(message.tile(0));
   launch.release_successor();  // pdl_trigger(), by the name that users' edits look for
   epilogue.open();
+  if (is_short) message.settle(), epilogue.settle(), comm.settle_to_send(current.at[0]);
   if (multicast) comm.begin_multicast();
   const auto buffer = comm.buffer<Pack>();
   const int kept = multicast ? -1 : comm.rank();
@@ -40,6 +41,7 @@ __global__ void __launch_bounds__(512, 1)
   // Sends go one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
   send(message.tile(0), current);
   comm.handshake();
+  epilogue.wait_until_open();
   for (int step = 0; message.has(step); ++step) {
     const Tile tile = message.tile(step);
     send(message.tile(step + 1), next);
@@ -47,13 +49,17 @@ __global__ void __launch_bounds__(512, 1)
     if (step > 0) operands = epilogue.load(tile);
 
     wb::phase("receive");
+    const auto terms = [&](int k) { return Terms{comm, slots(tile, k), kept, multicast}; };
 #pragma unroll
     for (int k = 0; k < PACKS; ++k)
-      if (tile.count[k] > 0)
-        current.at[k] = sum_over_ranks(comm, slots(tile, k), kept, current.at[k], multicast);
+      if (tile.count[k] > 0) current.at[k] = terms(k).sum(current.at[k]);
 
     wb::phase("finish");
-    epilogue.finish(step, current, operands);
+    epilogue.finish(step, current, operands, [&] {
+#pragma unroll
+      for (int k = 0; k < PACKS; ++k)
+        if (tile.count[k] > 0) terms(k).clear();
+    });
     current = next;
     next = later;
   }

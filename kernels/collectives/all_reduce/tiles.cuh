@@ -37,6 +37,13 @@ class Message {
   const bool aligned;
   const bool streamed;  // the tensors are too large for L2, which is better spent on the buffer
 
+  unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, in_cluster = wb::thread_in_cluster();
+
+  __device__ __forceinline__ void settle() {
+    thread = wb::settled(thread);
+    if (tiling != FULL) in_cluster = wb::settled(in_cluster);
+  }
+
   __device__ __forceinline__ int parts() const {
     return tiling == WIDE_ROWS ? wb::ceil_div(row_packs(), wb::cluster_threads() * PACKS) : 1;
   }
@@ -55,11 +62,11 @@ class Message {
     const int start = row(step) * hidden, length = has(step) ? min(hidden, elements - start) : 0;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
-      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + wb::thread_in_cluster();
+      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + in_cluster;
       tile.column[k] = pack * PER_PACK;
       if (tiling == FULL) {
         const int earlier = (row(step) * (PACKS - 1) + k) * wb::cluster_threads();
-        tile.index[k] = earlier + blockIdx.x * blockDim.x + threadIdx.x;
+        tile.index[k] = earlier + thread;
         tile.element[k] = tile.index[k] * PER_PACK;
         tile.count[k] = has(step) ? PER_PACK : 0;
       } else {
@@ -109,6 +116,8 @@ __device__ __forceinline__ Pack add_in_order(int ranks, const Pack& own, Fetch f
 #pragma unroll
     for (Pack& pack : packs) pack = own;
     fetch(first, packs);
+    // One addition rounds to the same bits without float32, in far fewer instructions.
+    if (ranks == 2) return wb::add_packs<T>(wb::add_packs<T>(packs[0], packs[1 % BATCH]), Pack{});
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       if (first + i >= ranks) break;
@@ -120,16 +129,30 @@ __device__ __forceinline__ Pack add_in_order(int ranks, const Pack& own, Fetch f
   return wb::to_pack(sum);
 }
 
-// The same for Lamport packs that lie a chunk of 32 apart. That of the rank `kept` is `own`.
-__device__ __forceinline__ Pack sum_over_ranks(const wb::Comm& comm, wb::Symmetric<Pack> from,
-                                               int kept, const Pack& own, bool multicast = false,
-                                               wb::Site site = {}) {
-  return add_in_order(comm.size(), own, [&](int first, auto& packs) WB_LAMBDA {
-    const auto expected = [&](int i) WB_LAMBDA {
+// A Lamport pack from each rank but `kept`. They lie a chunk of 32 apart.
+struct Terms {
+  const wb::Comm& comm;
+  wb::Symmetric<Pack> from;
+  int kept;
+  bool multicast = false;
+
+  __device__ __forceinline__ auto batch(int first) const {
+    return [=](int i) WB_LAMBDA {
       const int peer = first + i;
       const bool arrives = peer < comm.size() && peer != kept;
       return wb::Expected{arrives ? peer : -1, from + peer * 32, multicast};
     };
-    comm.receive(packs, expected, site);
-  });
-}
+  }
+
+  // Waits for them. `own` stands for the rank `kept`, and clear() has to follow.
+  __device__ __forceinline__ Pack sum(const Pack& own, wb::Site site = {}) const {
+    return add_in_order(comm.size(), own, [&](int first, auto& packs) WB_LAMBDA {
+      comm.await(packs, batch(first), site);
+    });
+  }
+
+  __device__ __forceinline__ void clear() const {
+#pragma unroll 1
+    for (int first = 0; first < comm.size(); first += BATCH) comm.clear<BATCH>(batch(first));
+  }
+};

@@ -53,7 +53,7 @@ class Settled:
         self.lists = [index for index, each in enumerate(parameters) if each.is_list]
         spare_words = self.variant.argument_words - len(parameters)
         codes = "".join(each.struct_code for each in parameters)
-        self.rank_format = struct.Struct(f"<6Q{codes}{spare_words}q")
+        self.rank_format = struct.Struct(f"<2Q{codes}{spare_words}q")
 
 
 @dataclass(eq=False, slots=True)
@@ -72,14 +72,22 @@ class Call:
     held: Sequence[Tensor] = ()  # what a repeat's addresses point into
     packed: dict[tuple[int, ...], bytes] = field(default_factory=dict)  # shared with its repeats
 
-    def pack(self, indexes: Sequence[int], world_slots: int, has_room: bool) -> bytes:
-        """The parameters of one launch, which hosts the local ranks `indexes`."""
+    def pack(
+        self, indexes: Sequence[int], world_slots: int, has_room: bool, argument_slots: int = 0
+    ) -> bytes:
+        """The parameters of one launch, which hosts the local ranks `indexes`.
+
+        A generic build has more `argument_slots` than the launch fills.
+        """
         key = world_slots, has_room, *indexes
         if (parameters := self.packed.get(key)) is None:
-            parameters = self.packed[key] = self._pack(indexes, world_slots, has_room)
+            parameters = self._pack(indexes, world_slots, has_room, argument_slots)
+            self.packed[key] = parameters
         return parameters
 
-    def _pack(self, indexes: Sequence[int], world_slots: int, has_room: bool) -> bytes:
+    def _pack(
+        self, indexes: Sequence[int], world_slots: int, has_room: bool, argument_slots: int
+    ) -> bytes:
         plan, group = self.plan, self.plan.group
         words = [
             group.size,
@@ -93,8 +101,7 @@ class Call:
         for window in (self.header, self.workspace, self.registered):
             own = [window.nbytes, window.multicast, *window.bases] if window else []
             words += own + [0] * (2 + world_slots - len(own))
-        parts = [struct.pack(f"<{len(words)}Q", *words)]
-        columns = list(self.arguments)
+        parts, columns = [], list(self.arguments)
         for index in indexes:
             rank, in_world = group.local_ranks[index], group.ranks_here[index]
             values = [column[index] for column in columns]
@@ -103,18 +110,16 @@ class Call:
                 values[place] = len(values) | len(items) << 32
                 values += items
             values += [0] * (plan.variant.argument_words - len(values))
-            parts.append(
-                plan.rank_format.pack(
-                    rank,
-                    in_world - rank * group.stride,
-                    self.marks[index].data_ptr() if self.marks else 0,
-                    int(self.delays[index] * 1e9),
-                    self.header.bases[in_world],
-                    self.workspace.bases[in_world] if self.workspace else 0,
-                    *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values],
-                )
+            own_words = plan.rank_format.pack(
+                self.header.bases[in_world],
+                int(self.delays[index] * 1e9),
+                *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values],
             )
-        return b"".join(parts)
+            workspace = self.workspace.bases[in_world] if self.workspace else 0
+            timeline = self.marks[index].data_ptr() if self.marks else 0
+            rest = struct.pack("<4Q", rank, in_world - rank * group.stride, workspace, timeline)
+            parts += own_words.ljust(8 * (2 + argument_slots), b"\0"), rest
+        return b"".join([*parts, struct.pack(f"<{len(words)}Q", *words)])
 
     def tensors(self, index: int) -> dict[str, Tensor | Address]:
         """A local rank's tensors, by the names of their parameters."""

@@ -20,7 +20,7 @@ from workbench.runtime.cpu.program import Program
 from workbench.runtime.cpu.regions import range_of, ranges_of
 from workbench.runtime.cpu.symbols import QueuedCall, QueuedThread
 from workbench.runtime.errors import ResourceExhausted, WorkbenchError
-from workbench.runtime.jit.variant import MAX_RANKS, Variant
+from workbench.runtime.jit.variant import GENERIC_ARGUMENTS, MAX_RANKS, Variant
 
 _MULTICAST_ADDRESSES = count(4 << 56, 1 << 41)  # where no memory is
 
@@ -142,9 +142,13 @@ class CpuBackend(Backend):
             if call.marks is not None:
                 marks = call.marks[index]
                 ranges.append(range_of(marks.data_ptr(), marks.nbytes, native.UNWATCHED))
+            if emulation.tracker is None:
+                parameters = call.pack([index], MAX_RANKS, True, GENERIC_ARGUMENTS)
+            else:
+                parameters = call.pack([index], self._size, True)
             launch = native.launch(
                 program.handle,
-                call.pack([index], MAX_RANKS if emulation.tracker is None else self._size, True),
+                parameters,
                 ranges,
                 grid=(call.plan.blocks, 1, 1),
                 block=(variant.threads, 1, 1),

@@ -5,14 +5,14 @@ from pathlib import Path
 from workbench.runtime.errors import CompileError
 from workbench.runtime.jit import nvrtc
 from workbench.runtime.jit.source import Translation, with_includes, without_needless_includes
-from workbench.runtime.jit.variant import MAX_RANKS, Variant
+from workbench.runtime.jit.variant import GENERIC_ARGUMENTS, MAX_RANKS, Variant
 
 _TARGET = "compute_90"
 _GENERIC = {
     "WB_GENERIC": 1,
     "WB_RANKS": MAX_RANKS,
     "WB_WORLD": MAX_RANKS,
-    "WB_ARGUMENTS": 1024,  # a launch brings only the words that it uses
+    "WB_ARGUMENTS": GENERIC_ARGUMENTS,
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from workbench.runtime.jit.source import Define, Source
 
 MAX_RANKS = 64
+GENERIC_ARGUMENTS = 1024  # the words that a generic build has room for
 
 
 @dataclass(frozen=True)
