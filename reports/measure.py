@@ -24,7 +24,7 @@ from workbench.runtime.files import REFERENCE_RESULTS, write_text
 from workbench.runtime.groups.tuning import using
 from workbench.view import balance_study, tuning_study
 from workbench.view.article import Article
-from workbench.view.plots.peer_plot import plot_against_flashinfer
+from workbench.view.plots.peer_plot import Race, headline_table, plot_against_peers
 
 SWEEPS = yaml.safe_load(Path(__file__).with_name("sweeps.yaml").read_text())
 
@@ -44,19 +44,37 @@ class Run:
 
 
 def sweep(name: str, options: dict[str, Any], run: Run) -> None:
-    run.save(name, wb.sweep(**{"experiment": name, "backend": "cuda", **options}))
+    run.save(
+        name, wb.sweep(**{"experiment": name, "backend": "cuda", "mode": "in_context", **options})
+    )
+
+
+def races(folder: Path) -> list[Race]:
+    fused, narrower, helix, moe = (
+        wb.load_results(folder / f"{name}.json") for name in SWEEPS["comparison"]
+    )
+    return [
+        Race("All-reduce + RMSNorm", "sglang", [narrower, fused]),
+        Race("All-reduce + RMSNorm", "flashinfer", [fused]),
+        Race("Helix all-to-all", "flashinfer", [helix]),
+        Race("MoE dispatch + combine", "flashinfer", [moe]),
+    ]
 
 
 def comparison_plot(run: Run) -> None:
-    titles = "All-reduce + RMSNorm", "Helix all-to-all", "MoE dispatch + combine"
-    tables = (wb.load_results(run.out / f"{name}.json") for name in SWEEPS["comparison"])
-    figure = plot_against_flashinfer(dict(zip(titles, tables, strict=True)))
-    figure.savefig(run.out / "flashinfer.png", dpi=110)
+    """The README's plot and table."""
+    plot_against_peers(found := races(run.out)).savefig(run.out / "peers.png", dpi=110)
+    print(headline_table(found))
 
 
 def expert_time(run: Run) -> None:
     study = balance_study.Study(run.loads, run.unseen, 32, 9)
     run.save("expert_time", study.expert_times(True, run.credit))
+
+
+def spare_slots(run: Run) -> None:
+    study = balance_study.Study(run.loads, run.unseen, 32, 9)
+    run.save("spare_slots", study.times_by_spare_slots(True, run.credit))
 
 
 def imbalance(run: Run) -> None:
@@ -141,9 +159,10 @@ AREAS: dict[str, dict[str, Job]] = {
     for area, sweeps in SWEEPS.items()
 }
 AREAS["comparison"]["comparison_plot"] = comparison_plot
-AREAS["balance"] |= {"expert_time": expert_time, "imbalance": imbalance}
+AREAS["balance"] |= {"expert_time": expert_time, "spare_slots": spare_slots, "imbalance": imbalance}
 AREAS |= {"tuning": {"tuning": tuning}, "estimates": {"model_errors": errors_of_estimates}}
-NEEDS = {"expert_time": "loads", "imbalance": "loads", "model_errors": "latencies"}
+NEEDS = dict.fromkeys(("expert_time", "spare_slots", "imbalance"), "loads")
+NEEDS["model_errors"] = "latencies"
 
 
 def chosen_jobs(names: list[str], run: Run) -> dict[str, Job]:

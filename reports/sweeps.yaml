@@ -1,11 +1,17 @@
 # By area, the arguments of `wb.sweep` for each reference result. `measure.py` runs them.
-# A result is named after its experiment, unless it gives one.
+# A result is named after its experiment, unless it gives one. The mode is in_context by default.
 
 comparison:
   all_reduce_rmsnorm:
     <<: &as_peers_run {ranks: [2, 4, 8], streams: per-rank, samples: 11}
     hidden: 7168
     tokens: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048]
+  all_reduce_rmsnorm_4096:
+    <<: *as_peers_run
+    experiment: all_reduce_rmsnorm
+    hidden: 4096
+    tokens: [1, 2, 4, 8, 16, 32, 64, 128, 256]
+    contenders: [workbench, sglang]
   helix_all_to_all: &helix
     <<: *as_peers_run
     dim: [128, 512]
@@ -25,6 +31,19 @@ collectives:
     hidden: 7168
     streams: one
     contenders: [workbench]
+  batch_invariant:
+    experiment: all_reduce_rmsnorm
+    ranks: [2, 8]
+    tokens: [1, 16, 128, 2048]
+    hidden: 7168
+    contenders: [workbench, workbench/batch-invariant]
+  all_reduce_peers:
+    <<: *as_peers_run
+    experiment: all_reduce
+    tokens: [1, 16, 1024]
+    hidden: 7168
+    calls: 20
+    contenders: [workbench, sglang, flashinfer/vllm, nccl/shared-gpu]
   all_reduce: &messages
     ranks: [2, 4, 8]
     bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864]
@@ -64,6 +83,20 @@ moe:
     streams: per-rank
     contenders: [workbench]
   moe_stages: {<<: *deepseek, ranks: 8, tokens: [1, 16, 128], routing: [uniform, zipf], calls: 10}
+  moe_layer: &layer
+    ranks: [1, 8]
+    model: [qwen3-30b-a3b, gpt-oss-120b, deepseek-v3]
+    tokens: [1, 4, 16]
+    weights: [bfloat16, fp8]
+    calls: 4
+    samples: 5
+  moe_layer_large:
+    <<: *layer
+    experiment: moe_layer
+    ranks: 1
+    tokens: [128, 256, 512, 4096]
+    samples: 3
+    contenders: [workbench, torch]
 
 fusions:
   all_reduce_rmsnorm_fp8: {<<: *deepseek, ranks: [2, 8], tokens: [1, 4, 16, 64, 1024]}
@@ -77,7 +110,7 @@ balance:
 
 onesided:
   get_latency: &paths
-    <<: &transports {transport: [direct, proxy], samples: 7}
+    <<: &transports {transport: [direct, proxy], samples: 7, mode: graph}
     source: [device, host]
     destination: [device, host]
     nbytes: 8
@@ -106,3 +139,4 @@ layers:
     size: large
     requests: 16
     length: 512
+    mode: graph

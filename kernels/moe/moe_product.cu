@@ -9,14 +9,14 @@
 // block take neighbouring lines in one pass (passes.cuh), and so find its rows in L1.
 //
 // Compiled with X (the rows' element), W (the matrices'), O (the output's and the bias's) and T
-// (what the tensor core multiplies). X and W are T, or FP8 with a scale for each 128 of a row and
+// (what the tensor core multiplies), and with DEPTH and TILES. X and W are T, or FP8 with a scale for each 128 of a row and
 // each 128 x 128 of a matrix.
 #include "device/matrix.cuh"
 #include "layers/activation.cuh"
 #include "moe/passes.cuh"
 
 enum Gating { UNGATED, GATED, INPUTS, ACTIVATED, GPT_OSS };  // the last three clamp
-enum Sizes { DEPTH = 4, TILE_ROWS = 8, SCALE_BLOCK = 128 };
+enum Sizes { TILE_ROWS = 8, SCALE_BLOCK = 128 };
 
 using wb::u32;
 constexpr int PER_LANE = wb::PER_PACK<W>, STEP = 4 * PER_LANE, ROUND = DEPTH * STEP;

@@ -56,6 +56,23 @@ def assert_same(got, expected, exact):
     torch.testing.assert_close(got, expected, rtol=0, atol=allowed)
 
 
+def test_fp8_weights_move_with_their_scales(backend):
+    weights = make_weights(False)
+    sizes = 2.0 ** (torch.arange(EXPERTS) % 4)[:, None, None]  # so that the scales differ
+    weights = Weights(**vars(weights) | {"down": weights.down * sizes}).in_fp8()
+    with wb.World(RANKS, backend=backend) as world:
+        balancer = Balancer(world, 5, interval=2, windows=1)
+        plain, layer = (
+            Layer(world, ROUNDED, weights, max_tokens=TOKENS, fp8=True, balancer=each)
+            for each in (None, balancer)
+        )
+        for step in range(5):
+            x = make_tokens(world, step // 2, step)
+            assert_same(layer(x), plain(x), False)
+            balancer.synchronize()
+        assert layer.balanced.moves > 4 and layer.experts[0].has_fp8
+
+
 @pytest.mark.parametrize("exact", [True, False])
 def test_every_step_equals_the_layer_without_a_balancer(backend, exact):
     with wb.World(RANKS, backend=backend) as world:

@@ -24,6 +24,10 @@ LARGER = {
     "all_reduce_rmsnorm_fp8_groups": [{"tokens": 1}, {"tokens": 301}],
     "helix_all_to_all": [{"entries": 100}, {"entries": 1500}],
     "helix_reduce": [{"entries": 100}, {"entries": 1500}],
+    "moe_product": [
+        {"tokens": 9, "hidden": 7168, "outputs": 300},
+        {"tokens": 70, "hidden": 2880, "outputs": 130, "weights": "fp8"},
+    ],
     "moe_exchange": [{"tokens": 3}, {"tokens": 50, "wire": "fp8"}, {"tokens": 300}],
     "moe_exchange_rmsnorm": [{"tokens": 3}, {"tokens": 16}, {"tokens": 30}, {"tokens": 70}],
 }

@@ -1,4 +1,4 @@
-"""The MoE notebook's two tables: a layer's stages, and what FP8 does to its values."""
+"""The MoE notebook's tables: a layer, its stages, and what FP8 does to its values."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import torch
 
 from workbench.bench.sweep import sweep
 from workbench.experiments.compare import row_errors
+from workbench.experiments.studies.moe_layer import BATCHES
 from workbench.experiments.studies.moe_stages import narrowed
 from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, reference
@@ -24,7 +25,15 @@ def sweep_stages(
 ) -> pd.DataFrame:
     """A row for each stage of a bfloat16 layer with random weights, at each point."""
     at = {"model": ModelShape.of(model), "ranks": ranks, "tokens": tokens, "routing": routing}
-    return sweep("moe_stages", backend=backend, samples=samples, calls=10, **at)  # type: ignore[arg-type]
+    at |= {"backend": backend, "mode": "in_context"}
+    return sweep("moe_stages", samples=samples, calls=10, **at)  # type: ignore[arg-type]
+
+
+def sweep_layer(model: object, *, ranks: object, tokens: object, backend: str) -> pd.DataFrame:
+    """A row for each way to run the whole layer, beside its weight floor."""
+    at = {"model": ModelShape.of(model), "ranks": ranks, "tokens": tokens, "backend": backend}
+    at |= {"mode": "in_context", "contenders": ["workbench"] if backend == "cpu" else None}
+    return sweep("moe_layer", samples=5, calls=BATCHES, **at)  # type: ignore[arg-type]
 
 
 def fp8_errors(model: object, *, backend: str = "auto", tokens: int = 16) -> pd.DataFrame:

@@ -19,7 +19,6 @@ Function = enum_in("layers/activation.cuh", "Function")
 Gating, _Sizes = (enum_in("moe/moe_product.cu", name) for name in ("Gating", "Sizes"))
 TILE_ROWS, SCALE_BLOCK = int(_Sizes.TILE_ROWS), int(_Sizes.SCALE_BLOCK)
 MOST_EXPERTS = 2048  # of a rank; a block keeps two integers for each in shared memory
-_ROUND_BYTES = 64 * int(_Sizes.DEPTH)  # of a line
 
 
 class Activation(NamedTuple):
@@ -104,7 +103,7 @@ def _launch(
 
 def _choose(share: Share, problem: _Problem) -> Config:
     budget, width = share.budget, 16 if problem.gating == Gating.UNGATED else 8
-    split, teams = _teams(problem, budget.threads // 32)
+    split, teams, depth = _teams(problem, budget.threads // 32)
     threads = 32 * split * teams
     busy = min(problem.experts, problem.rows)
     passes = busy + (problem.rows - busy) // (problem.tiles * TILE_ROWS)
@@ -113,7 +112,7 @@ def _choose(share: Share, problem: _Problem) -> Config:
     filling = budget.multiprocessors * min(share.ranks, 8) * max(budget.threads // threads, 1)
     halves = [each for each in (problem.x, problem.matrices) if each.itemsize == 2]
     defines: dict[str, Define] = {"X": problem.x, "W": problem.matrices, "O": problem.out}
-    defines |= {"T": next(iter(halves), torch.float16), "TILES": problem.tiles}
+    defines |= {"T": next(iter(halves), torch.float16), "TILES": problem.tiles, "DEPTH": depth}
     constants = {
         name: getattr(problem, name) for name in ("inputs", "outputs", "function", "gating")
     }
@@ -128,11 +127,19 @@ def _choose(share: Share, problem: _Problem) -> Config:
     )
 
 
-def _teams(problem: _Problem, most_warps: int) -> tuple[int, int]:
-    """The warps of a team, and the teams of a block."""
-    rounds = ceil_div(problem.inputs * problem.matrices.itemsize, _ROUND_BYTES)
+def _teams(problem: _Problem, most_warps: int) -> tuple[int, int, int]:
+    """The warps of a team, the teams of a block, and the packs of a line that a lane has in flight.
+
+    The rules come from a sweep on an H200, over three models' shapes at 1 and 8 ranks.
+    """
+    line_bytes = problem.inputs * problem.matrices.itemsize
     if problem.experts == 1 and problem.outputs <= 1024:  # a router has too few lines for a GPU
-        return ceil_div(rounds, ceil_div(rounds, most_warps)), 1
-    warps = min(4, most_warps)
-    split = ceil_div(rounds, ceil_div(rounds, warps))
-    return split, warps // split
+        rounds = ceil_div(line_bytes, 64 * 4)
+        return ceil_div(rounds, ceil_div(rounds, most_warps)), 1, 4
+    is_long, warps = line_bytes >= 4096, min(4, most_warps)
+    # Scales and further tiles take registers too.
+    has_registers = problem.tiles <= 2 if problem.matrices.itemsize == 2 else problem.tiles == 1
+    depth = 8 if has_registers and (is_long or problem.matrices.itemsize == 2) else 4
+    # A team's barrier costs more than it saves where each warp would have little to read.
+    split = warps if is_long or (line_bytes >= 2048 and problem.tiles == 1) else 1
+    return split, warps // split, depth

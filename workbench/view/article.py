@@ -23,7 +23,7 @@ from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.world import World, resolve_backend
 from workbench.view.panels.panel import Panel, explore
-from workbench.view.plots.peer_plot import speedups
+from workbench.view.plots.peer_plot import PEERS, release_of, speedups
 from workbench.view.plots.rank_plots import plot_traffic
 from workbench.view.plots.style import Plot, counted, origin, size_label, where
 from workbench.view.plots.sweep_plot import plot_sweep
@@ -119,8 +119,9 @@ class Article:
         return World(self.ranks, backend=self.backend, devices=self.devices)
 
     def sweep(self, experiment: str, **more: Any) -> pd.DataFrame:
-        """Sweep the notebook's parameters. A wrong result of ours or of yours is an error."""
-        arguments: dict[str, Any] = {**self.values, **self._sizes, "backend": self.backend, **more}
+        """Sweep the notebook's parameters in context. A wrong result, unless a peer's, raises."""
+        method = {"backend": self.backend, "mode": "in_context"}
+        arguments: dict[str, Any] = {**self.values, **self._sizes, **method, **more}
         if self.devices is None:
             table = sweep(experiment, **arguments)
         else:
@@ -251,8 +252,6 @@ def correctness(table: pd.DataFrame) -> Markdown:
 def findings(table: pd.DataFrame) -> Markdown:
     """What the timings say, in sentences."""
     lines = [f"{origin(table)}.{table.attrs.get('caveat', '')}\n"]
-    release = table.attrs.get("environment", {}).get("versions", {}).get("flashinfer", "")
-    flashinfer = f"FlashInfer {release}".strip() + "'s best setting"
     for experiment, rows in table.groupby("experiment", sort=False):
         timed = rows[rows["bytes"] > 0].dropna(subset="latency_us")
         timed = timed[timed.ranks == timed.ranks.max()].sort_values("bytes")
@@ -272,12 +271,12 @@ def findings(table: pd.DataFrame) -> Markdown:
         for best in registered.tail(1).itertuples():
             text += f", and at {best.copy_floor_us / best.latency_us:.0%} into a registered output"
         text += "."
-        for rival, title in (("flashinfer", flashinfer), ("nccl", "NCCL")):
+        for rival in PEERS:
             if len(ratios := speedups(rows, rival)):
                 text += (
-                    f" It is **{geometric_mean(ratios):.2f}x** as fast as {title} by "
-                    f"geometric mean over {len(ratios)} points ({ratios.min():.2f}x to "
-                    f"{ratios.max():.2f}x)."
+                    f" It is **{geometric_mean(ratios):.2f}x** as fast as "
+                    f"{release_of(rival, table)} at its best, by geometric mean over {len(ratios)} "
+                    f"points ({ratios.min():.2f}x to {ratios.max():.2f}x)."
                 )
         lines.append(text)
     return Markdown("\n".join(lines))

@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from workbench.balance import Placement
 from workbench.balance.planning.policy import Replay
-from workbench.view.balance_study import GREEDY, NONE, OURS, Study
-from workbench.view.plots.style import Plot, log_y, tidy
+from workbench.view.balance_study import GREEDY, NONE, OURS, Study, slowest_ranks
+from workbench.view.plots.style import Plot, counted, log_y, tidy
 
 _COLOURS = {NONE: "#8a8a8a", GREEDY: "#ef8a17", OURS: "#0b5cad"}
 _STRATEGIES = {"fixed": "#8a8a8a", "live": _COLOURS[OURS], "live greedy": _COLOURS[GREEDY]}
@@ -83,12 +83,31 @@ def expert_times(table: pd.DataFrame) -> Plot:
             own = table[(table.tokens == tokens) & (table.contender == name)].sort_values("rank")
             _bars(axes, name, own.latency_us.to_numpy(), "slowest {:.0f} µs")
         row[0].set_ylabel(f"{tokens} tokens a rank:\nexpert time (µs)")
+    figure.caption(_of_expert_times(table))
+    return figure
+
+
+def spare_slots(table: pd.DataFrame) -> Plot:
+    slowest = slowest_ranks(table)
+    figure = Plot(10, 3.2)
+    grid = figure.subplots(1, len(slowest), squeeze=False)[0]
+    for axes, (tokens, times) in zip(grid, slowest.iterrows(), strict=True):
+        axes.bar_label(axes.bar(times.index.astype(str), times, color=_COLOURS[OURS]), fmt="%.0f")
+        axes.set_title(f"{counted(f'{tokens:,}', 'token')} a rank", fontsize=10)
+        axes.set_xlabel("spare slots")
+        axes.margins(y=0.1)
+        tidy(axes)
+    grid[0].set_ylabel("slowest rank's experts (µs)")
+    figure.caption(_of_expert_times(table))
+    return figure
+
+
+def _of_expert_times(table: pd.DataFrame) -> str:
     first = table.iloc[0]
-    figure.caption(
+    return (
         f"{'Stored results. ' * bool(table.attrs.get('stored'))}{first.loads}. {first.model} "
         f"experts in bfloat16; the {first.ranks} ranks took turns on one {first.device}."
     )
-    return figure
 
 
 def _bars(axes: Axes, name: str, heights: np.ndarray, worst: str) -> None:

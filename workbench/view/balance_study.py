@@ -17,11 +17,12 @@ from workbench.formats.results import reference_results
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import ceil_div, require_integer
 from workbench.view.article import parse_value
-from workbench.view.plots.style import where
+from workbench.view.plots.style import counted, origin, where
 
 NONE, GREEDY, OURS = "no balancing", "greedy", "workbench"
 _SYNTHETIC_SHAPE = 6, 6, 256
 _SAMPLE_LAYERS = 2  # for the figures that plan many times
+_AS_GOOD = 1.02  # times the least; a smaller gain is not worth the memory
 _BATCH_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
@@ -121,9 +122,8 @@ class Study:
 
     def by_spare_slots(self) -> pd.DataFrame:
         """Imbalance on unseen loads, by the number of spare slots."""
-        least, step = ceil_div(self.experts, self.ranks), ceil_div(self.experts, 8 * self.ranks)
         rows = {}
-        for each in range(least, min(least + 4 * step, self.experts + 1), step):
+        for each in self._slot_counts():
             plans = plans_for(self.fit[:, self._sample], self.ranks, each)
             rows[each * self.ranks - self.experts] = self._means(
                 plans, self.unseen[:, self._sample]
@@ -170,17 +170,54 @@ class Study:
         """Measured for your loads on a GPU; otherwise the stored results."""
         if self.is_synthetic or not on_gpu:
             return reference_results("expert_time")
-        layer = self.typical_layer
-        plans = {name: placement[layer] for name, placement in self.placements.items()}
-        named = f"{source or self.source}, layer {self.layer_ids[layer]}"
-        record = expert_time(plans, self.unseen[0, layer], named)
-        return sweep(record, tokens=(128, 1024), rank=range(self.ranks), samples=3, calls=2)
+        plans = {name: each[self.typical_layer] for name, each in self.placements.items()}
+        return self._timed(plans, (128, 1024), source)
+
+    def times_by_spare_slots(self, on_gpu: bool, source: str | None = None) -> pd.DataFrame:
+        """The same for our plans with more and more slots, each named by its spare ones."""
+        if self.is_synthetic or not on_gpu:
+            return reference_results("spare_slots")
+        loads = self.fit[:, self.typical_layer, None]
+        plans = {
+            str(each * self.ranks - self.experts): balance.plan(loads, self.ranks, each)[0]
+            for each in self._slot_counts()
+        }
+        return self._timed(plans, (1, 16, 128, 1024), source)
+
+    def _slot_counts(self) -> range:
+        least, step = ceil_div(self.experts, self.ranks), ceil_div(self.experts, 8 * self.ranks)
+        return range(least, min(least + 4 * step, self.experts + 1), step)
+
+    def _timed(
+        self, plans: dict[str, Placement], tokens: tuple[int, ...], source: str | None
+    ) -> pd.DataFrame:
+        named = f"{source or self.source}, layer {self.layer_ids[self.typical_layer]}"
+        record = expert_time(plans, self.unseen[0, self.typical_layer], named)
+        method: Any = {"mode": "in_context", "samples": 3, "calls": 2}
+        return sweep(record, tokens=tokens, rank=range(self.ranks), **method)
 
     @staticmethod
     def _means(
         plans: dict[str, Placement], loads: Tensor, tokens: int | None = None
     ) -> dict[str, float]:
         return {name: float(plan.imbalance(loads, tokens).mean()) for name, plan in plans.items()}
+
+
+def slowest_ranks(table: pd.DataFrame) -> pd.DataFrame:
+    """Of `times_by_spare_slots`: what a step waits for, by tokens and then by spare slots."""
+    spare = table.assign(spare=table.contender.astype(int))
+    return spare.pivot_table("latency_us", "tokens", "spare", "max")
+
+
+def spare_slot_findings(table: pd.DataFrame) -> Markdown:
+    lines = [f"{origin(table)}:\n"]
+    for tokens, times in slowest_ranks(table).iterrows():
+        best = times.index[times <= _AS_GOOD * times.min()][0]
+        lines.append(
+            f"- With {counted(f'{tokens:,}', 'token')} a rank, **{best} spare slots** are enough: "
+            f"{times[best]:,.0f} µs, where the range is {times.min():,.0f} to {times.max():,.0f}."
+        )
+    return Markdown("\n".join(lines))
 
 
 def cost_findings(steps: pd.DataFrame) -> Markdown:

@@ -18,6 +18,7 @@ from workbench.runtime.world import World
 from workbench.view.article import parse_value
 from workbench.view.plots.style import (
     Plot,
+    colours,
     counted,
     line_look,
     literal,
@@ -116,6 +117,35 @@ def stage_findings(table: pd.DataFrame) -> Markdown:
             f"µs. Dispatch and combine take {exchange:.1f} µs, or {exchange / times.sum():.0%}."
         )
     return Markdown("\n".join(lines))
+
+
+def plot_layer(table: pd.DataFrame) -> Plot:
+    """The whole layer's time as a multiple of its weight floor, for each model and its weights."""
+    models, kinds = table.model.unique(), table.weights.unique()
+    figure = Plot(max(3.6 * len(models), 6) + 1.3, 2.6 * len(kinds) + 1)
+    grid = figure.subplots(len(kinds), len(models), squeeze=False, sharey="row")
+    palette = colours(list(table.contender.unique()))
+    for (kind, model), rows in table.groupby(["weights", "model"]):
+        axes = grid[list(kinds).index(kind), list(models).index(model)]
+        ratios = rows.assign(ratio=rows.latency_us / rows.weight_floor_us).pivot_table(
+            "ratio", ["ranks", "tokens"], "contender", sort=False
+        )
+        places, width = np.arange(len(ratios)), 0.8 / len(ratios.columns)
+        for index, name in enumerate(ratios):
+            axes.bar(places + index * width, ratios[name], width, color=palette[name], label=name)
+        axes.axhline(1, color="k", linewidth=1, linestyle="--")
+        axes.set_xticks(places + 0.4 - width / 2, [f"{r} x {t}" for r, t in ratios.index], size=8)
+        axes.set_title(literal(f"{model}, {kind}"), fontsize=10)
+        axes.set(xlabel="ranks x tokens", ylabel="time / weight floor")
+        axes.label_outer()
+        tidy(axes)
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
+    figure.caption(
+        f"{provenance(table)} The dashed floor is the time to read the weights that a batch uses."
+    )
+    return figure
 
 
 def plot_skew(table: pd.DataFrame) -> Plot:

@@ -69,7 +69,8 @@ class Study:
                         point = {each.name: row[each.name] for each in record.parameters}
                         # As near to the calls of `like`'s samples as whole tens allow.
                         point["calls"] = _EVERY * int(np.clip(200 / row["latency_us"], 1, 20))
-                        tables.append(sweep(slow, world=world, contenders=["workbench"], **point))
+                        point |= {"contenders": ["workbench"], "mode": "in_context"}
+                        tables.append(sweep(slow, world=world, **point))
         table = pd.concat(tables, ignore_index=True)
         table.attrs = tables[0].attrs
         return table

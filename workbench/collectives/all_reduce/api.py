@@ -192,7 +192,7 @@ def _all_reduce(group: Group, named: Named, op: str, algorithm: str, kernel: Ker
 def _goes_in_steps(group: Group, out: list[Tensor], is_float_sum: bool) -> bool:
     dtype, elements = out[0].dtype, out[0].numel()
     # Steps win earlier, but from here on their buffer is small beside the message.
-    large = out[0].nbytes >= group.staging_bytes() // 4
+    large = out[0].nbytes >= min(group.staging_bytes() // 4, 4 << 20)
     # Tuning times plain outputs, and steps are faster into registered ones.
     if not is_float_sum or (large and find_registration(group.world, out)):
         return large

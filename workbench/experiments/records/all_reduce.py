@@ -13,7 +13,7 @@ from workbench.collectives.all_reduce.api import all_reduce, all_reduce_rmsnorm
 from workbench.collectives.steps import PACK_BYTES
 from workbench.experiments import rounding
 from workbench.experiments.contenders import ours, ours_in_place, plain_torch
-from workbench.experiments.peers import flashinfer, nccl, sglang, vllm
+from workbench.experiments.peers import flashinfer, nccl, nccl_shared, sglang, vllm
 from workbench.experiments.record import (
     FLOAT,
     HIDDEN,
@@ -193,6 +193,7 @@ EXPERIMENTS = (
             vllm.ALL_REDUCE,
             sglang.ALL_REDUCE,
             nccl.NCCL,
+            nccl_shared.ALL_REDUCE,
             nccl.SYMMETRIC_MEMORY,
             plain_torch(_torch_plain),
         ),

@@ -27,7 +27,7 @@ from workbench.experiments.record import (
 from workbench.experiments.studies.moe_stages import MOST_ERROR
 from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, draw_routing
-from workbench.moe.experts import Experts, activate
+from workbench.moe.experts import Experts, activate, run_experts
 from workbench.runtime.world import World
 
 PLAIN, COUNTED, LIVE = "no balancer", "statistics and routing", "live balancer"
@@ -86,8 +86,9 @@ def expert_time(
         routed = torch.cat([routes(own, rank, ranks) for rank, own in enumerate(ids.chunk(ranks))])
         return routed.flatten().bincount(minlength=placement.slots).view(ranks, -1)
 
-    def setting(name: str, at: tuple[torch.device, Point]) -> Setting:
-        (device, point), weights = at, weights_on(at[0])
+    def setting(name: str, at: tuple[World, Point]) -> Setting:
+        world, point = at
+        weights = weights_on(device := world.devices[0])
         own = rows_of_slots(name, point["tokens"], device)[point["rank"]]
         offsets = torch.nn.functional.pad(own.cumsum(0), (1, 0)).int()
         x = torch.randn(int(own.sum()), shape.expert_hidden, device=device).bfloat16()
@@ -96,9 +97,11 @@ def expert_time(
         rows = slice(max(first, end - _CHECKED_ROWS), end)
         inner = activate(x[rows].float() @ weights.gate_up[slot].float().mT, shape)
         expected = inner @ weights.down[slot].float().mT
+        experts = Experts(weights, shape, range(len(own)), torch.bfloat16, device)
+        rows_each = ranks * point["tokens"] * shape.top_k / placements[name].experts
         return Setting(
-            partial(Experts(weights, shape, range(len(own)), torch.bfloat16, device), x, offsets),
-            judge=lambda y: compare_rows(y[rows], expected, MOST_ERROR),
+            partial(run_experts, world, [experts], [x], [offsets], rows_each=rows_each),
+            judge=lambda y: compare_rows(y[0][rows], expected, MOST_ERROR),
             columns={"ranks": ranks, "rows": len(x), "model": shape.name, "loads": source},
         )
 
@@ -106,7 +109,7 @@ def expert_time(
         "expert_time",
         "One rank's experts, with the rows that a placement gives it.",
         (replace(RANKS, default=1, most=1), TOKENS, Parameter("rank", 0, (), most=ranks - 1)),
-        lambda world, point: nullcontext((world.devices[0], point)),
+        lambda world, point: nullcontext((world, point)),
         {name: partial(setting, name) for name in placements},
     )
 

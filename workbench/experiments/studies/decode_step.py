@@ -76,7 +76,7 @@ def _decoding(mode: str, fused: bool, step: _Step) -> Setting:
         """The step's collectives alone, with the kernels that pack what they carry."""
         with recording(world) as launched:
             run()
-        compute = "layers/", "moe/moe_gate"
+        compute = "layers/", "moe/moe_gate", "moe/moe_product"
         calls = [each for each in launched if not each.plan.variant.source.file.startswith(compute)]
         count = sum(each.plan.variant.source.context != "alone" for each in calls)
         return Beside(

@@ -168,6 +168,7 @@ class Panel(Frame):
         sizes = offers.to_sweep(record, self._given, point)[size].values
         point[size] = [each for each in sizes if each <= point[size]]
         arguments = [f"{key}={value!r}" for key, value in point.items()]
+        arguments.append(f"mode={self._options['mode']!r}")
         if self._options["backend"] != "auto":
             arguments.append(f"backend={self._options['backend']!r}")
         if self._options["contenders"]:
@@ -230,4 +231,6 @@ def explore(
     """
     record = find_experiment(experiment)
     values = {**record.defaults_for(_own_entries(contenders)), **values}
-    return Panel(record, {"backend": backend, "contenders": contenders}, values)
+    return Panel(
+        record, {"backend": backend, "contenders": contenders, "mode": "in_context"}, values
+    )

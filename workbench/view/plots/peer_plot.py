@@ -1,13 +1,16 @@
 """How many times as fast as a peer we are, point by point."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from workbench.experiments.figures import geometric_mean
-from workbench.view.plots.style import Plot, counted, log_y, size_label, tidy, where
+from workbench.view.plots.style import Plot, counted, how_timed, size_label, tidy, where
 
+PEERS = {"sglang": "SGLang", "flashinfer": "FlashInfer", "nccl": "NCCL"}
 _COLOURS = ("#2aa9c9", "#0b5cad", "#8e44ad", "#34495e")  # by rank count
 
 
@@ -24,29 +27,73 @@ def speedups(table: pd.DataFrame, rival: str) -> pd.Series:
     return (theirs / ours).dropna()
 
 
-def plot_against_flashinfer(tables: Mapping[str, pd.DataFrame]) -> Plot:
-    """A panel for each title's sweep, with a mark for each point at which both ran."""
-    figure = Plot(3.7 * len(tables), 3.6)
-    panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
-    for axes, (title, table) in zip(panels, tables.items(), strict=True):
-        ratios = speedups(table, "flashinfer")
-        points = ratios.rename("ratio").reset_index()
-        for colour, (ranks, own) in zip(_COLOURS, points.groupby("ranks"), strict=False):
-            lines = own.groupby("dim") if "dim" in own else [(None, own)]
-            for index, (dim, line) in enumerate(lines):
-                label = counted(ranks, "rank") + (f", dim {dim}" if dim else "")
-                style = "o:" if index else "o-"
-                axes.plot(line["bytes"], line.ratio, style, color=colour, markersize=3, label=label)
-        axes.axhline(1, color="#ef8a17", linewidth=1.5)
-        axes.set_xscale("log", base=16)
-        axes.minorticks_off()
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
-        axes.set_xlabel("a rank's message")
-        axes.set_title(f"{title}\n{geometric_mean(ratios):.2f}x by geometric mean", fontsize=10)
-        axes.legend(frameon=False, fontsize=7, loc="upper left")
-        tidy(axes)
-        log_y(axes)
-    panels[0].set_ylabel("times as fast as FlashInfer's best")
-    first = next(iter(tables.values())).iloc[0]
-    figure.caption(f"{where(first.device, first.topology)}. FlashInfer is the orange line.")
+def release_of(peer: str, table: pd.DataFrame) -> str:
+    """Such as SGLang 1.0.1, if the table says which release ran."""
+    release = table.attrs.get("environment", {}).get("versions", {}).get(peer, "")
+    return f"{PEERS[peer]} {release}".strip()
+
+
+class Race(NamedTuple):
+    title: str
+    peer: str
+    tables: Sequence[pd.DataFrame]
+
+    @property
+    def ratios(self) -> pd.Series:
+        return pd.concat([speedups(table, self.peer) for table in self.tables])
+
+    @property
+    def release(self) -> str:
+        return release_of(self.peer, self.tables[0])
+
+
+def headline_table(races: Sequence[Race]) -> str:
+    """In Markdown."""
+    lines = [
+        "| Our speed at | Against | Geometric mean | Lowest | Points | Lost |",
+        "|---" * 6 + "|",
+    ]
+    for race in races:
+        ratios = race.ratios
+        lines.append(
+            f"| {race.title} | {race.release} | **{geometric_mean(ratios):.2f}x** | "
+            f"{ratios.min():.2f}x | {len(ratios)} | {(ratios < 1).sum()} |"
+        )
+    return "\n".join(lines)
+
+
+def plot_against_peers(races: Sequence[Race]) -> Plot:
+    """A panel for each race, with a mark for each point at which both ran."""
+    columns = min(len(races), 2)
+    figure = Plot(5 * columns, 3.2 * (rows := -(-len(races) // columns)) + 0.5)
+    for index, race in enumerate(races):
+        axes, points = figure.add_subplot(rows, columns, index + 1), race.ratios.rename("ratio")
+        _draw(axes, points.reset_index())
+        title = f"{race.title}\n{geometric_mean(points):.2f}x {race.release} by geometric mean"
+        axes.set_title(title, fontsize=10)
+    first = races[0].tables[0]
+    figure.caption(
+        f"{where(first.device.iloc[0], first.topology.iloc[0])}. {how_timed(first)} The peer's "
+        "best setting is the orange line, and a point that we lose has a red ring."
+    )
     return figure
+
+
+def _draw(axes: Axes, points: pd.DataFrame) -> None:
+    width = next((key for key in ("dim", "hidden") if key in points), None)
+    for colour, (ranks, own) in zip(_COLOURS, points.groupby("ranks"), strict=False):
+        lines = own.groupby(width) if width and points[width].nunique() > 1 else [(None, own)]
+        for index, (size, line) in enumerate(lines):
+            label = counted(ranks, "rank") + (f", {width} {size}" if size else "")
+            style = "o-" if index == len(lines) - 1 else "o:"
+            axes.plot(line["bytes"], line.ratio, style, color=colour, markersize=3, label=label)
+    lost = points[points.ratio < 1]
+    axes.plot(lost["bytes"], lost.ratio, "o", color="#c8371e", markerfacecolor="none", markersize=8)
+    axes.axhline(1, color="#ef8a17", linewidth=1.5)
+    axes.set_xscale("log", base=8)
+    axes.minorticks_off()
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
+    axes.set(xlabel="a rank's message", ylabel="times as fast")
+    axes.margins(y=0.15)
+    axes.legend(frameon=False, fontsize=7, ncols=len(axes.lines) // 4 + 1)
+    tidy(axes)

@@ -21,7 +21,11 @@ _COLOURS = {
     "workbench/unfused": "#2aa9c9",
     "flashinfer": "#ef8a17",
     "flashinfer/then-merge": "#ef8a17",
+    "flashinfer/sentinel": "#c8371e",
+    "flashinfer/vllm": "#b8a000",
+    "sglang": "#d6339a",
     "nccl": "#76b900",
+    "nccl/shared-gpu": "#76b900",
     "torch": "#8a8a8a",
 }
 _OTHER_COLOURS = ("#8e44ad", "#b8a000", "#d6339a", "#34495e", "#e07b91", "#5d3fd3", "#8c564b")
@@ -30,6 +34,10 @@ _NARROW_RANGE = 6  # from its lowest value to its highest
 _TOPOLOGIES = {
     "shared-gpu": "all ranks share this one GPU, so nothing crosses NVLink",
     "multi-gpu": "one GPU for each rank",
+}
+_MODES = {
+    "graph": "Calls are back to back.",
+    "in_context": "Each call follows a plain kernel, as in a model.",
 }
 
 
@@ -96,6 +104,11 @@ def where(device: str, topology: str) -> str:
 
 def provenance(table: pd.DataFrame) -> str:
     return f"{stored_note(table)}{where(table.device.iloc[0], table.topology.iloc[0])}."
+
+
+def how_timed(table: pd.DataFrame) -> str:
+    modes = set(table["mode"]) if "mode" in table else set()
+    return _MODES.get(modes.pop(), "") if len(modes) == 1 else ""
 
 
 def stored_note(table: pd.DataFrame) -> str:

@@ -13,6 +13,7 @@ from workbench.view.plots.style import (
     Plot,
     colours,
     counted,
+    how_timed,
     line_look,
     literal,
     log_y,
@@ -101,10 +102,10 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     figure.suptitle(literal(", ".join(fixed)), fontsize=11, wrap=True)
     notes = [stored_note(table) + " | ".join(where(*place) for place in places) + "."]
     if "latency_p10_us" in shown and metric in ("latency_us", "algbw", "busbw"):
-        notes.append("Median, with the 10th to 90th percentile as a band.")
+        notes += how_timed(shown), "Median, with the 10th to 90th percentile as a band."
     if wrong:
         notes.append(f"Left out where wrong: {', '.join(wrong)}.")
-    figure.caption(" ".join(notes))
+    figure.caption(" ".join(filter(None, notes)))
     return figure
 
 
