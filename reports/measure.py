@@ -44,9 +44,8 @@ class Run:
 
 
 def sweep(name: str, options: dict[str, Any], run: Run) -> None:
-    run.save(
-        name, wb.sweep(**{"experiment": name, "backend": "cuda", "mode": "in_context", **options})
-    )
+    usual = {"experiment": name, "backend": "cuda", "mode": "in_context"}
+    run.save(name, wb.sweep(**usual | options))
 
 
 def races(folder: Path) -> list[Race]:

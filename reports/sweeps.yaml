@@ -43,7 +43,7 @@ collectives:
     tokens: [1, 16, 1024]
     hidden: 7168
     calls: 20
-    contenders: [workbench, sglang, flashinfer/vllm, nccl/shared-gpu]
+    contenders: [workbench, workbench/registered, sglang, flashinfer/vllm, nccl/shared-gpu]
   all_reduce: &messages
     ranks: [2, 4, 8]
     bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864]

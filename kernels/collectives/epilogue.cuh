@@ -53,9 +53,6 @@ class Epilogue {
     if (kind != SUMS) cluster_sum.settle(), per_element = wb::settled(per_element);
   }
 
-  // Takes the wait for the cluster's other blocks out of the first finish.
-  __device__ __forceinline__ void wait_until_open() { cluster_sum.wait_until_open(); }
-
   // Apart from finish, so that these loads are in flight while the thread polls.
   __device__ __forceinline__ Operands load(const Tile& tile) const {
     Operands operands = {};
@@ -63,8 +60,8 @@ class Epilogue {
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
       operands.residual.at[k] =
-          wb::load_pack(residual + tile.element[k], residual ? tile.count[k] : 0,
-                        message.aligned, message.streamed);
+          wb::load_pack(residual + tile.element[k], residual ? tile.count[k] : 0, message.aligned,
+                        message.streamed);
 #pragma unroll
       for (int w = 0; w < WEIGHT_PACKS; ++w) {
         const int skip = w * wb::PER_PACK<W>;

@@ -122,7 +122,7 @@ class Call : public Launch {
   }
 
  private:
-  u64 ticks;  // as loaded: a thread stalls at its first use of them
+  u64 ticks;         // as loaded: a thread stalls at its first use of them
   u64 first_header;  // of the first peer that this thread shakes hands with
   u32 signature = u32(group.signature);
   u64 begun = 0;

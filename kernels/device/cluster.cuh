@@ -159,8 +159,8 @@ class ClusterSum {
   WB_VERB void send(u32 row, u32 table_row, u32 word) const {
     asm volatile(
         "{ .reg .pred p; setp.lt.u32 p, %3, %4;\n"
-        "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2]; }" ::"r"(
-            to + 4 * MOST_WARPS * table_row),
+        "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2]; }" ::
+            "r"(to + 4 * MOST_WARPS * table_row),
         "r"(word), "r"(there + 8 * row), "r"(lane), "n"(WB_CLUSTER)
         : "memory");
   }

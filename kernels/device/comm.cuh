@@ -232,6 +232,7 @@ class Comm : public detail::Call {
       return late;
     };
     poll(all_arrived, late_peer, site);
+    look_for_handshakes();
   }
 
   template <int N, class Where>

@@ -35,7 +35,8 @@ WB_VERB T* settled(T* pointer) {
 template <class... Words>
 WB_VERB void not_before_here(Words&... loading) {
 #ifndef WB_GENERIC
-  for (u32 never = blockIdx.y; never != 0; never /= 2) __nanosleep(never), ((loading ^= never), ...);
+  for (u32 never = blockIdx.y; never != 0; never /= 2)
+    __nanosleep(never), ((loading ^= never), ...);
 #endif
 }
 

@@ -5,12 +5,12 @@
 // that the activation needs no other lane. A lane's pack goes to the tensor core as it was loaded:
 // the order within a dot product is free, as long as both operands have the same one.
 //
-// A team of `split` warps shares each dot product, in rounds of DEPTH packs a lane. The teams of a
-// block take neighbouring lines in one pass (passes.cuh), and so find its rows in L1.
+// A team of `split` warps shares each dot product, in rounds of IN_FLIGHT packs a lane. The teams
+// of a block take neighbouring lines in one pass (passes.cuh), and so find its rows in L1.
 //
 // Compiled with X (the rows' element), W (the matrices'), O (the output's and the bias's) and T
-// (what the tensor core multiplies), and with DEPTH and TILES. X and W are T, or FP8 with a scale for each 128 of a row and
-// each 128 x 128 of a matrix.
+// (what the tensor core multiplies), and with IN_FLIGHT and TILES. X and W are T, or FP8 with a
+// scale for each 128 of a row and each 128 x 128 of a matrix.
 #include "device/matrix.cuh"
 #include "layers/activation.cuh"
 #include "moe/passes.cuh"
@@ -19,7 +19,7 @@ enum Gating { UNGATED, GATED, INPUTS, ACTIVATED, GPT_OSS };  // the last three c
 enum Sizes { TILE_ROWS = 8, SCALE_BLOCK = 128 };
 
 using wb::u32;
-constexpr int PER_LANE = wb::PER_PACK<W>, STEP = 4 * PER_LANE, ROUND = DEPTH * STEP;
+constexpr int PER_LANE = wb::PER_PACK<W>, STEP = 4 * PER_LANE, ROUND = IN_FLIGHT * STEP;
 constexpr int X_WORDS = PER_LANE * sizeof(X) / 4;
 constexpr bool SCALED = sizeof(X) == 1 || sizeof(W) == 1;
 
@@ -61,10 +61,10 @@ struct Product {
       return min(int(unsigned(start + step * STEP) / SCALE_BLOCK), blocks - 1);
     };
     const auto ends_block = [](int step) { return SCALED && (step + 1) * STEP % SCALE_BLOCK == 0; };
-    u32 held[2][DEPTH][4] = {};
-    float of_lines[2][DEPTH];
+    u32 held[2][IN_FLIGHT][4] = {};
+    float of_lines[2][IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < 2 * DEPTH; ++i) {
+    for (int i = 0; i < 2 * IN_FLIGHT; ++i) {
       const int line = i % 2, step = i / 2;
       if (has(step)) wb::read_once(held[line][step], lines[line] + own + step * STEP);
       if (ends_block(step))
@@ -74,10 +74,10 @@ struct Product {
     for (int tile = 0; tile < TILES; ++tile) {
       if (tile > 0 && tile * TILE_ROWS >= rows) break;
       const auto row = [&](int at) WB_LAMBDA { return min(tile * TILE_ROWS + at, rows - 1); };
-      u32 values[DEPTH][X_WORDS] = {};
-      float of_rows[2][DEPTH], unscaled[4] = {};
+      u32 values[IN_FLIGHT][X_WORDS] = {};
+      float of_rows[2][IN_FLIGHT], unscaled[4] = {};
 #pragma unroll
-      for (int step = 0; step < DEPTH; ++step) {
+      for (int step = 0; step < IN_FLIGHT; ++step) {
         if (has(step)) read_words(values[step], x + row(group) * inputs + own + step * STEP);
 #pragma unroll
         for (int i = 0; ends_block(step) && i < 2; ++i) {
@@ -86,7 +86,7 @@ struct Product {
         }
       }
 #pragma unroll
-      for (int step = 0; step < DEPTH; ++step) {
+      for (int step = 0; step < IN_FLIGHT; ++step) {
 #pragma unroll
         for (int p = 0; p < PER_LANE / 2; p += 2)
           wb::multiply_add<T>(SCALED ? unscaled : sums[tile], pair_of<W>(held[0][step], p),

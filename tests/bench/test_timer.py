@@ -11,7 +11,7 @@ def test_the_wait_before_a_graph_is_bounded_if_its_launch_waits_for_the_gpu(monk
     clock, waits = [0.0], []
 
     def replay():
-        clock[0] += waits[-1]
+        clock[0] += sum(waits[-1:])
 
     cuda = MagicMock(device=nullcontext, _sleep=lambda cycles: waits.append(cycles / 2e9))
     cuda.CUDAGraph().replay = replay

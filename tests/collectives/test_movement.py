@@ -17,6 +17,19 @@ def noise(device, *shape, dtype=torch.uint8, seed=0, skew=0):
     return raw[: count * dtype.itemsize].view(dtype)[skew:].view(shape)
 
 
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        ("all_reduce", 1.5),
+        ("broadcast", 1),
+        *((n, 0.75) for n in ("reduce_scatter", "all_gather", "all_to_all")),
+    ],
+)
+def test_the_busiest_rank_sends_little_more_of_a_large_message_than_it_must(name, least):
+    table = wb.sweep(name, backend="cpu", ranks=4, bytes=4 << 20, contenders=["workbench"])
+    assert table.correct[0] and least <= table.wire_bytes[0] / table["bytes"][0] <= 1.1 * least
+
+
 def inputs(world, *shape, **options):
     return [noise(d, *shape, seed=rank, **options) for rank, d in enumerate(world.devices)]
 

@@ -242,8 +242,7 @@ def _prepare(
 
     def probe(candidate: Setting) -> float:
         timed = Timed(world, candidate.run, method.mode, streams, most_calls=_PROBE_CALLS)
-        interleave([timed], _PROBE_SAMPLES)
-        return timed.median
+        return timed.probe(_PROBE_SAMPLES)
 
     # torch.distributed cannot be captured where it waits for the device.
     mode = row["mode"] = method.mode if world.maps_memory else "eager"

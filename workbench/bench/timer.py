@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -74,10 +75,10 @@ class Timed:
         self.host_samples: list[float] = []
         self.result: Any = None
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._launch_seconds = 1e-3
-        self._context: Timed | None = None
+        self._launch_seconds = 2e-4
+        self._plain: Callable[[], None] | None = None
         if mode == "in_context":
-            plain = _plain_kernels(world, rank_streams)
+            self._plain = plain = _plain_kernels(world, rank_streams)
             self._run, self._mode = lambda: (plain(), run())[1], "graph"
         with torch.cuda.device(world.devices[0]):
             self._calls = 1 + warmup
@@ -86,13 +87,22 @@ class Timed:
             self._prepare(1 if mode == "cold" else calls or 4)
             if mode != "cold" and calls is None:
                 self._prepare(int(min(max(_SAMPLE_US / self._time()[0], 4), most_calls)))
-        if mode == "in_context":
-            self._context = Timed(world, plain, "graph", rank_streams, self._calls)
+
+    @cached_property
+    def _context(self) -> "Timed | None":
+        plain = self._plain
+        return plain and Timed(self._world, plain, "graph", self._rank_streams, self._calls)
+
+    def probe(self, samples: int) -> float:
+        """A time that is good only for ranking, since any plain kernels are left in it."""
+        with torch.cuda.device(self._world.devices[0]):
+            return statistics.median(self._time()[0] for _ in range(samples))
 
     def sample(self) -> None:
         with torch.cuda.device(self._world.devices[0]):
+            context = self._context
             device_us, host_us = self._time()
-            device_us -= self._context._time()[0] if self._context else 0.0
+            device_us -= context._time()[0] if context else 0.0
         self.samples.append(device_us)
         self.host_samples.append(host_us)
 
@@ -121,8 +131,9 @@ class Timed:
                     if collecting:
                         gc.enable()
                     self._graph.capture_end()
-        for _ in range(2):  # the first replay uploads the graph
-            self._time()
+            self._graph.replay()  # uploads it, which must not count as the time of a launch
+            self._world.synchronize()
+        self._time()
 
     def _time(self) -> tuple[float, float]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -112,7 +112,7 @@ def _choose(share: Share, problem: _Problem) -> Config:
     filling = budget.multiprocessors * min(share.ranks, 8) * max(budget.threads // threads, 1)
     halves = [each for each in (problem.x, problem.matrices) if each.itemsize == 2]
     defines: dict[str, Define] = {"X": problem.x, "W": problem.matrices, "O": problem.out}
-    defines |= {"T": next(iter(halves), torch.float16), "TILES": problem.tiles, "DEPTH": depth}
+    defines |= {"T": next(iter(halves), torch.float16), "TILES": problem.tiles, "IN_FLIGHT": depth}
     constants = {
         name: getattr(problem, name) for name in ("inputs", "outputs", "function", "gating")
     }
@@ -136,10 +136,16 @@ def _teams(problem: _Problem, most_warps: int) -> tuple[int, int, int]:
     if problem.experts == 1 and problem.outputs <= 1024:  # a router has too few lines for a GPU
         rounds = ceil_div(line_bytes, 64 * 4)
         return ceil_div(rounds, ceil_div(rounds, most_warps)), 1, 4
-    is_long, warps = line_bytes >= 4096, min(4, most_warps)
-    # Scales and further tiles take registers too.
-    has_registers = problem.tiles <= 2 if problem.matrices.itemsize == 2 else problem.tiles == 1
-    depth = 8 if has_registers and (is_long or problem.matrices.itemsize == 2) else 4
-    # A team's barrier costs more than it saves where each warp would have little to read.
-    split = warps if is_long or (line_bytes >= 2048 and problem.tiles == 1) else 1
-    return split, warps // split, depth
+    # A team's barrier costs more than it saves where each warp would have little to read, and
+    # scales and further tiles take the registers that more packs would need.
+    is_single = problem.tiles == 1
+    if problem.matrices.itemsize == 1:
+        split = 4 if line_bytes >= (2048 if is_single else 4096) else 1
+        depth = 8 if is_single and line_bytes >= 4096 else 4
+    elif line_bytes > 4096:
+        split, depth = 4, 8 if problem.tiles <= 2 else 4
+    else:
+        split = 4 if is_single and line_bytes == 4096 else 2
+        depth = 8 if is_single and split == 2 else 4
+    warps = min(4, most_warps)
+    return min(split, warps), max(warps // split, 1), depth

@@ -10,7 +10,8 @@ __global__ void __launch_bounds__(512, 1)
                        T* residual_out, float* scales, int elements, int hidden, float eps,
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
-                       wb::Constant<int> warps, wb::Constant<bool> is_short, wb::Constant<bool> multicast) {
+                       wb::Constant<int> warps, wb::Constant<bool> is_short,
+                       wb::Constant<bool> multicast) {
   Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias, warps);
@@ -41,7 +42,6 @@ __global__ void __launch_bounds__(512, 1)
   // Sends go one tile ahead of sums, and loads two, so that a poll seldom has to be repeated.
   send(message.tile(0), current);
   comm.handshake();
-  epilogue.wait_until_open();
   for (int step = 0; message.has(step); ++step) {
     const Tile tile = message.tile(step);
     send(message.tile(step + 1), next);

@@ -11,7 +11,8 @@ __global__ void __launch_bounds__(512, 1)
                        T* residual_out, float* scales, int elements, int hidden, float eps,
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
-                       wb::Constant<int> warps, wb::Constant<bool> is_short, wb::Constant<bool> multicast, int term_packs) {
+                       wb::Constant<int> warps, wb::Constant<bool> is_short,
+                       wb::Constant<bool> multicast, int term_packs) {
   Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias, warps);
@@ -72,7 +73,6 @@ __global__ void __launch_bounds__(512, 1)
     scatter(tile, next);
     comm.handshake();
     const auto operands = epilogue.load(tile);
-    epilogue.wait_until_open();
     reduce(tile, next);
     gather(tile, next);
     epilogue.finish(0, next, operands);

@@ -80,18 +80,21 @@ def for_rows(algorithm: str, ranks: int, rows: int, row_packs: int, budget: Budg
         packs = 2 if each > most // 2 else 1
         threads = _whole_warps(ceil_div(each, packs), budget)
         return Layout(algorithm, packs, threads, cluster, 2 * blocks // cluster)
+    # A multiprocessor's loads and stores limit a block, so few rows spread over all that there are.
+    spread = min(blocks // rows, budget.cluster)
+    if row_packs <= 2 * most * spread:
+        each = min(max(ceil_div(row_packs, spread), most // (4 if ranks <= 2 else 8)), row_packs)
+        packs = ceil_div(each, most)
+        threads = _whole_warps(ceil_div(each, packs), budget)
+        return Layout(algorithm, packs, threads, ceil_div(row_packs, packs * threads), rows)
     # As few packs a thread as leave room for the next launch to start early.
     half = blocks * most // 2
     packs = next((held for held in (1, 2, 4) if rows * row_packs <= held * half), 0)
     if not packs:  # narrow blocks, while two on a multiprocessor hold all rows
         packs = 4 if rows <= 2 * blocks or ranks <= 2 else 2
         width = most // 2 if packs == 4 else most
-    elif packs > 1:
-        width = most // 2
-    elif 2 * rows * row_packs > half:  # large clusters leave multiprocessors unused
-        width = most
-    else:  # one multiprocessor's loads and stores limit a block, the more so with many peers
-        width = most // 2 if ranks <= 2 else most // 4
+    else:
+        width = most // 2 if packs > 1 else most
     cluster = min(ceil_div(row_packs, packs * max(width, CHUNK)), budget.cluster, blocks)
     each = ceil_div(row_packs, cluster)
     while packs > 1 and each <= packs * CHUNK // 2:  # short rows would leave packs idle

@@ -21,7 +21,6 @@ from workbench.runtime.tensors import ceil_div
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _FUNCTION = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-_PORTABLE_CLUSTER = 8
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -82,10 +81,6 @@ class Launcher:
             status = driver.cuFuncSetAttribute(self._function, dynamic, variant.shared_bytes)[0]
             if status != _SUCCESS:
                 raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
-
-        if variant.cluster > _PORTABLE_CLUSTER:
-            larger = _FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            checked(driver.cuFuncSetAttribute(self._function, larger, 1))
 
         attributes = []
         if variant.cluster > 1:

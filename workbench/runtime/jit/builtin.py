@@ -16,6 +16,7 @@ _USUAL_DEFINES: dict[str, Define] = {
     **dict.fromkeys("TWOX", torch.bfloat16),
     "A": torch.float32,
     "PACKS": 1,
+    "IN_FLIGHT": 4,
     "TILES": 1,
     "WB_THREADS": 256,
     "WB_RESIDENT": 2,

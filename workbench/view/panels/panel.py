@@ -231,6 +231,5 @@ def explore(
     """
     record = find_experiment(experiment)
     values = {**record.defaults_for(_own_entries(contenders)), **values}
-    return Panel(
-        record, {"backend": backend, "contenders": contenders, "mode": "in_context"}, values
-    )
+    options = {"backend": backend, "contenders": contenders, "mode": "in_context"}
+    return Panel(record, options, values)
