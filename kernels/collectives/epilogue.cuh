@@ -49,10 +49,6 @@ class Epilogue {
     if (kind != SUMS) cluster_sum.open();
   }
 
-  __device__ __forceinline__ void settle() {
-    if (kind != SUMS) cluster_sum.settle(), per_element = wb::settled(per_element);
-  }
-
   // Apart from finish, so that these loads are in flight while the thread polls.
   __device__ __forceinline__ Operands load(const Tile& tile) const {
     Operands operands = {};
@@ -117,8 +113,7 @@ class Epilogue {
   O* const out;
   T* const residual_out;
   float* const scales;
-  const float eps, weight_bias;
-  float per_element;
+  const float eps, weight_bias, per_element;
   wb::ClusterSum cluster_sum;
   float squares = 0.f, largest = 0.f;  // of the row so far
 

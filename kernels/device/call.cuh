@@ -24,28 +24,21 @@ class Call : public Launch {
  public:
   WB_VERB explicit Call(const Launch& launch) : Launch(launch) {
     ticks = load<Order::relaxed>(header(EPOCH), self());
-    first_header = group.header.base[in_world(min(thread_in_first_block, size() - 1))];
-  }
-
-  // As Launch::settle(), but done while the epoch and the words that are `loading` are in flight.
-  template <class... Words>
-  WB_VERB void settle(Words&... loading) {
-    first_header = settled(first_header), signature = settled(signature);
-    settle_members();
-    not_before_here(ticks, loading...);
   }
 
   // Every thread calls this once, before its first wait.
   WB_VERB void handshake() {
     if (thread_in_first_block >= size()) return;
-    if (thread_in_first_block != rank())
-      store_to<Order::relaxed>(first_header + handshake_from(rank()).offset, own_handshake());
+    const auto shake_with = [&](int peer) WB_LAMBDA {
+      if (peer != rank())
+        store<Order::relaxed>(handshake_from(rank()), in_world(peer), own_handshake());
+    };
+    shake_with(thread_in_first_block);
     if (thread_in_first_block == 0) begun = exchange(header(BEGUN), self(), clock() + TICK);
 #pragma unroll 1
     for (int peer = thread_in_first_block + blockDim.x; is_narrow() && peer < size();
          peer += blockDim.x)
-      if (peer != rank())
-        store<Order::relaxed>(handshake_from(rank()), in_world(peer), own_handshake());
+      shake_with(peer);
   }
 
   // How many calls the group has finished, modulo 2^32.
@@ -122,9 +115,7 @@ class Call : public Launch {
   }
 
  private:
-  u64 ticks;         // as loaded: a thread stalls at its first use of them
-  u64 first_header;  // of the first peer that this thread shakes hands with
-  u32 signature = u32(group.signature);
+  u64 ticks;  // as loaded: a thread stalls at its first use of them
   u64 begun = 0;
   mutable u64 seen = 0;
 
@@ -132,7 +123,7 @@ class Call : public Launch {
   WB_VERB bool is_narrow() const { return __builtin_expect(blockDim.x < size(), false); }
 
   // Odd, so that a fresh header holds no handshake.
-  WB_VERB u64 own_handshake() const { return u64(signature) << 32 | (epoch() * 2 + 1); }
+  WB_VERB u64 own_handshake() const { return group.signature << 32 | (epoch() * 2 + 1); }
   WB_VERB Symmetric<u64> handshake_from(int peer) const {
     return header(HANDSHAKES + epoch() % 2 * 64 + peer);
   }

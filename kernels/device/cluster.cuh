@@ -80,13 +80,11 @@ class ClusterSum {
 #endif
   }
 
-  // Keeps its addresses in registers, so that a sum has none to work out.
+  // Keeps its addresses in registers, for a kernel that goes on to Launch::settle().
   WB_VERB void settle() {
-    lane = settled(lane);
+    lane = settled(lane), warp = settled(warp), warps = settled(warps);
 #if defined(WB_HOPPER) && WB_CLUSTER > 1
-    there = settled(there), to = settled(to), from = settled(from);
-#else
-    warp = settled(warp);
+    here = settled(here), there = settled(there), to = settled(to), from = settled(from);
 #endif
   }
 

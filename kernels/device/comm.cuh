@@ -12,18 +12,7 @@ struct Everyone {
 
 class Comm : public detail::Call {
  public:
-  WB_VERB explicit Comm(const Launch& launch) : Call(launch) {
-#pragma unroll
-    for (int i = 1; i < NEIGHBOURS; ++i)
-      neighbours[i] = i < size() ? group.workspace.base[in_world(neighbour(i))] : 0;
-  }
-
-  // Call::settle(), for a kernel that will send_to_peers() the pack that is `loading`.
-  WB_VERB void settle_to_send(Pack& loading) {
-#pragma unroll
-    for (int i = 1; i < NEIGHBOURS; ++i) neighbours[i] = settled(neighbours[i]);
-    settle(loading.word[0], loading.word[1], loading.word[2], loading.word[3]);
-  }
+  using Call::Call;
 
   // The workspace has two halves. Each call gets the one that the call before did not use, which a
   // peer that is one call ahead will not write to.
@@ -180,13 +169,8 @@ class Comm : public detail::Call {
   // Each rank starts with its neighbour, so that they do not all write to one peer at once.
   WB_VERB void send_to_peers(Symmetric<Pack> to, const Pack& pack) const {
     const Pack wire = without_zero_words(pack);
-    const bool is_known = NEIGHBOURS > 1 && to.window == &group.workspace;
 #pragma unroll(WB_RANKS < 8 ? WB_RANKS : 8)
-    for (int i = 1; i < size(); ++i) {
-      detail::assert_inside<detail::Access::write>(to, in_world(neighbour(i)));
-      const u64 base = is_known ? neighbours[i] : to.window->base[in_world(neighbour(i))];
-      detail::store_to<Order::relaxed>(base + to.offset, wire);
-    }
+    for (int i = 1; i < size(); ++i) store<Order::relaxed>(u32(rank() + i) % size(), to, wire);
   }
 
   // Comes once in a thread, before its first send_to_all.
@@ -232,7 +216,6 @@ class Comm : public detail::Call {
       return late;
     };
     poll(all_arrived, late_peer, site);
-    look_for_handshakes();
   }
 
   template <int N, class Where>
@@ -249,15 +232,6 @@ class Comm : public detail::Call {
   WB_COMM_ALIASES
 
  private:
-#ifdef WB_GENERIC
-  static constexpr int NEIGHBOURS = 1;
-#else
-  static constexpr int NEIGHBOURS = WB_RANKS <= 8 ? WB_RANKS : 1;
-#endif
-  u64 neighbours[NEIGHBOURS];  // their workspaces, where registers can hold them
-
-  WB_VERB int neighbour(int distance) const { return u32(rank() + distance) % size(); }
-
   template <class Chosen>
   WB_VERB void signal_where(int step, int channel, Chosen chosen) const {
     __syncthreads();  // the whole block's accesses come before the releases

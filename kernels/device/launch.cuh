@@ -81,8 +81,16 @@ class Launch {
   // Comes just before the wait. Works out what the verbs need after it, into eight registers, and
   // keeps all that was settled() on this side of it.
   WB_VERB void settle() {
-    settle_members();
-    not_before_here();
+    own_rank = settled(own_rank);
+    own_header = settled(own_header);
+    own_workspace = settled(own_workspace);
+    half_bytes = settled(half_bytes);
+    thread_in_first_block = settled(thread_in_first_block);
+    share_of_tick = settled(share_of_tick);
+#ifndef WB_GENERIC
+    // Never taken. The assembler moves the wait up as far as the last branch.
+    for (u32 never = blockIdx.y; never != 0; never /= 2) __nanosleep(never);
+#endif
   }
 
   // Orders everything that earlier launches on this rank did before what this thread does next.
@@ -121,15 +129,6 @@ class Launch {
   static constexpr int NO_THREAD = 1 << 30;
   int thread_in_first_block;  // which sends and awaits the handshakes
   u32 share_of_tick;          // what this thread adds to the epoch
-
-  WB_VERB void settle_members() {
-    own_rank = settled(own_rank);
-    own_header = settled(own_header);
-    own_workspace = settled(own_workspace);
-    half_bytes = settled(half_bytes);
-    thread_in_first_block = settled(thread_in_first_block);
-    share_of_tick = settled(share_of_tick);
-  }
 
   WB_VERB int self() const { return unchecked_in_world(rank()); }
   WB_VERB int in_world(int member) const {

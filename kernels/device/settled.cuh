@@ -1,5 +1,5 @@
-// A small kernel's time is the instructions that follow its waits. The assembler puts arithmetic
-// off until its first use and fetches parameters again there; this moves both into a wait.
+// A small kernel's time is the instructions after its dependency wait. The assembler puts all
+// arithmetic off until its first use, and fetches parameters again there; this stops it.
 #pragma once
 #include "device/platform.cuh"
 
@@ -29,15 +29,6 @@ WB_VERB T settled(T value) {
 template <class T>
 WB_VERB T* settled(T* pointer) {
   return static_cast<T*>(__cvta_global_to_generic(settled(u64(pointer))));
-}
-
-// Keeps later instructions from moving up, and so from stalling early on words that are `loading`.
-template <class... Words>
-WB_VERB void not_before_here(Words&... loading) {
-#ifndef WB_GENERIC
-  for (u32 never = blockIdx.y; never != 0; never /= 2)
-    __nanosleep(never), ((loading ^= never), ...);
-#endif
 }
 
 }  // namespace wb

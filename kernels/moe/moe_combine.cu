@@ -99,7 +99,7 @@ struct Combine {
     const int count = i ? route.count[PER_LANE - 1] : route.count[0];
     const int row = Chunk{wb::u32(chunk), int(chunk >> 32)}.row_of(route.token);
     const int own =
-        (row >= 0) & (route.token < count) ? (32 * i + route.pack % 32u) * max_tokens + row : -1;
+        (row >= 0) & (route.token < count) ? int(32 * i + route.pack % 32u) * max_tokens + row : -1;
     return __shfl_sync(~0u, own, home % 32u);
   }
 

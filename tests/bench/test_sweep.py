@@ -150,10 +150,18 @@ for point in job["points"]:
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["cold", "eager"])
+@pytest.mark.parametrize("mode", ["in_context", "cold", "eager"])
 def test_the_other_modes(mode):
     table = wb.sweep("all_reduce", contenders=["workbench", "torch"], mode=mode, samples=3)
     assert (table.latency_us > 0).all() and ("host_us" in table) == (mode == "eager")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["all_reduce", "all_to_all"])
+def test_a_plain_kernel_finds_room_beside_ranks_that_fill_the_gpu(name):
+    method = {"mode": "in_context", "streams": "per-rank", "samples": 3, "calls": 4}
+    table = wb.sweep(name, ranks=8, bytes=8 << 20, contenders=["workbench"], **method)
+    assert table.correct.all() and set(table["mode"]) == {"in_context"}
 
 
 @pytest.mark.gpu

@@ -22,7 +22,9 @@ def noise(device, *shape, dtype=torch.uint8, seed=0, skew=0):
     [
         ("all_reduce", 1.5),
         ("broadcast", 1),
-        *((n, 0.75) for n in ("reduce_scatter", "all_gather", "all_to_all")),
+        ("reduce_scatter", 0.75),
+        ("all_gather", 0.75),
+        ("all_to_all", 0.75),
     ],
 )
 def test_the_busiest_rank_sends_little_more_of_a_large_message_than_it_must(name, least):

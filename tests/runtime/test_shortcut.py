@@ -48,7 +48,7 @@ def gpu(monkeypatch):
 
     for owner, name, value in (
         (driver, "_launch_kernel", lambda: ctypes.cast(quick, ctypes.c_void_p).value),
-        (driver, "_function", lambda *_: (driver.driver.CUfunction(99), None)),
+        (driver, "load_function", lambda *_: (driver.driver.CUfunction(99), None)),
         (driver, "order_after", lambda *streams: state.log.append(("order", *streams))),
         (driver, "capture_of", lambda stream: state.capturing),
         (driver.Launcher, "_attribute", lambda *_: 1 << 16),

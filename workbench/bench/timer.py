@@ -39,14 +39,15 @@ def _all_devices(world: World) -> Iterator[None]:
 
 def _plain_kernels(world: World, rank_streams: bool) -> Callable[[], None]:
     """Puts a small kernel that knows nothing of PDL on each stream that the ranks launch on."""
+    from workbench.runtime.cuda import plain  # which needs cupy
+
     devices = world.devices
     indexes = range(len(devices)) if rank_streams else map(devices.index, dict.fromkeys(devices))
-    targets = {index: torch.zeros(256, device=devices[index]) for index in indexes}
+    targets = {index: torch.zeros(plain.THREADS, device=devices[index]) for index in indexes}
 
     def launch() -> None:
         for index, target in targets.items():
-            with torch.cuda.stream(world.backend.stream_of(index)):
-                target.add_(1)
+            plain.launch(target, world.backend.stream_of(index).cuda_stream)
         world.backend.note_plain_launches()
 
     return launch

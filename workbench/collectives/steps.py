@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 
+from workbench.runtime.backend.interface import FLAG_COUNT
 from workbench.runtime.launch.config import Config, Share
 from workbench.runtime.tensors import ceil_div
 
 PACK_BYTES = 16
 UNIT_BYTES = 8  # what one LL packet carries
 CHUNK_BYTES = 2048  # what a warp moves at once in fenced steps
-# Chunks that a block stages in a step, over all peers: few enough for the buffers to stay in L2.
-_STEP_CHUNKS_A_WARP = 2
 _STREAMED_BYTES = 192 << 10  # of a message, for each multiprocessor
 
 
 def most_blocks(share: Share, config: Config) -> int:
-    """Two on a multiprocessor, so that one copies while the other waits."""
-    return max(min(2 * share.budget.multiprocessors, share.resident(config)), 1)
+    """Two or more on a multiprocessor, so that one copies while another waits."""
+    stacked = 2 * share.budget.threads // config.threads
+    most = min(stacked * share.budget.multiprocessors, FLAG_COUNT // share.ranks)
+    return max(min(most, share.resident(config)), 1)
 
 
 def is_streamed(share: Share, message_bytes: int) -> bool:
@@ -23,15 +24,18 @@ def is_streamed(share: Share, message_bytes: int) -> bool:
     return message_bytes >= _STREAMED_BYTES * share.budget.multiprocessors
 
 
-def in_steps(share: Share, config: Config, peer_bytes: int | None, sources: int) -> Config:
+def in_steps(
+    share: Share, config: Config, peer_bytes: int | None, sources: int, chunks_a_warp: int = 2
+) -> Config:
     """With its blocks, `chunks` and workspace, for `peer_bytes` in each slot or any amount.
 
-    A rank has a slot for each of `sources`.
+    A rank has a slot for each of `sources`. A step stages `chunks_a_warp` over all of them: few
+    enough for the buffers to stay in L2.
     """
     slots = 2 * sources  # two steps are in flight
     room = (share.staging_bytes // 2 - 2048) // (slots * CHUNK_BYTES)
     blocks = max(min(most_blocks(share, config), room), 1)
-    wanted = _STEP_CHUNKS_A_WARP * config.threads // 32 // sources
+    wanted = chunks_a_warp * config.threads // 32 // sources
     chunks = max(min(wanted, room // blocks), 1)  # in a slot
     if peer_bytes is not None:
         needed = max(ceil_div(peer_bytes, CHUNK_BYTES), 1)

@@ -10,20 +10,18 @@ __global__ void __launch_bounds__(512, 1)
                        T* residual_out, float* scales, int elements, int hidden, float eps,
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
-                       wb::Constant<int> warps, wb::Constant<bool> is_short,
-                       wb::Constant<bool> multicast) {
-  Message message{elements, hidden, tiling, aligned, streamed};
+                       wb::Constant<int> warps, wb::Constant<bool> multicast) {
+  const Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias, warps);
   launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
   wb::phase("send");
-  // These loads come first, and all other preparing is done while they are in flight.
+  // These loads come first, so that the rest is prepared while they are in flight.
   wb::Comm comm = launch.enter();
   Packs current = message.load(x, message.tile(0)), next = message.load(x, message.tile(1));
   auto operands = epilogue.load(message.tile(0));
   launch.release_successor();  // pdl_trigger(), by the name that users' edits look for
   epilogue.open();
-  if (is_short) message.settle(), epilogue.settle(), comm.settle_to_send(current.at[0]);
   if (multicast) comm.begin_multicast();
   const auto buffer = comm.buffer<Pack>();
   const int kept = multicast ? -1 : comm.rank();

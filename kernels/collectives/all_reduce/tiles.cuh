@@ -37,13 +37,6 @@ class Message {
   const bool aligned;
   const bool streamed;  // the tensors are too large for L2, which is better spent on the buffer
 
-  unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, in_cluster = wb::thread_in_cluster();
-
-  __device__ __forceinline__ void settle() {
-    thread = wb::settled(thread);
-    if (tiling != FULL) in_cluster = wb::settled(in_cluster);
-  }
-
   __device__ __forceinline__ int parts() const {
     return tiling == WIDE_ROWS ? wb::ceil_div(row_packs(), wb::cluster_threads() * PACKS) : 1;
   }
@@ -62,11 +55,11 @@ class Message {
     const int start = row(step) * hidden, length = has(step) ? min(hidden, elements - start) : 0;
 #pragma unroll
     for (int k = 0; k < PACKS; ++k) {
-      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + in_cluster;
+      const int pack = (tile.part * PACKS + k) * wb::cluster_threads() + wb::thread_in_cluster();
       tile.column[k] = pack * PER_PACK;
       if (tiling == FULL) {
         const int earlier = (row(step) * (PACKS - 1) + k) * wb::cluster_threads();
-        tile.index[k] = earlier + thread;
+        tile.index[k] = earlier + blockIdx.x * blockDim.x + threadIdx.x;
         tile.element[k] = tile.index[k] * PER_PACK;
         tile.count[k] = has(step) ? PER_PACK : 0;
       } else {

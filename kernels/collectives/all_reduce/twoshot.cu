@@ -11,18 +11,16 @@ __global__ void __launch_bounds__(512, 1)
                        T* residual_out, float* scales, int elements, int hidden, float eps,
                        float weight_bias, wb::Constant<int> tiling, wb::Constant<bool> aligned,
                        wb::Constant<bool> streamed, wb::Constant<int> epilogue_kind,
-                       wb::Constant<int> warps, wb::Constant<bool> is_short,
-                       wb::Constant<bool> multicast, int term_packs) {
-  Message message{elements, hidden, tiling, aligned, streamed};
+                       wb::Constant<int> warps, wb::Constant<bool> multicast, int term_packs) {
+  const Message message{elements, hidden, tiling, aligned, streamed};
   Epilogue epilogue(message, epilogue_kind, residual, weight, out, residual_out, scales, eps,
                     weight_bias, warps);
   launch.pdl_wait();  // earlier launches are done with the tensors and the epoch
-  // These loads come first, and all other preparing is done while they are in flight.
+  // These loads come first, so that the rest is prepared while they are in flight.
   wb::Comm comm = launch.enter();
   Packs next = message.load(x, message.tile(0)), scattered = {}, reduced = {};
   launch.pdl_trigger();
   epilogue.open();
-  if (is_short) message.settle(), epilogue.settle(), comm.settle_to_send(next.at[0]);
   if (multicast) comm.begin_multicast();
   const auto terms = comm.buffer<Pack>(), sums = terms + term_packs;
   const auto owner = [&](unsigned index) { return int(index / 32 % unsigned(comm.size())); };

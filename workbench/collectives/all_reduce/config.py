@@ -154,7 +154,6 @@ def config_of(share: Share, problem: Problem, layout: Layout, elements: int, rul
         nbytes = tiling.workspace_bytes(algorithm, share.ranks, max(packs, 1))
         details += ", multicast" * share.multicast
         constants["multicast"] = share.multicast
-        constants["is_short"] = tiling.is_short(packs, share.budget) and tiles <= Tiling.ONE_TILE
         constants["warps"] = layout.cluster * layout.threads // 32 * fused
     if algorithm == "twoshot":
         numbers["term_packs"] = tiling.term_packs(share.ranks, packs)

@@ -63,11 +63,6 @@ def is_streamed(packs: int, budget: Budget) -> bool:
     return packs * PACK_BYTES >= STREAMED_BYTES * budget.multiprocessors
 
 
-def is_short(packs: int, budget: Budget) -> bool:
-    """Whether warps are so few that work done while they wait for their loads is free."""
-    return 2 * packs <= budget.multiprocessors * budget.threads
-
-
 def _whole_warps(threads: int, budget: Budget) -> int:
     return min(ceil_div(threads, CHUNK) * CHUNK, budget.threads)
 

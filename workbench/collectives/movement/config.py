@@ -61,14 +61,19 @@ def choose(share: Share, problem: Move) -> Config:
             workspace="sentinel",
             workspace_bytes=2 * units * ranks * PACK_BYTES,
         )
+    is_broadcast = pattern == Pattern.BROADCAST
     padded = sum(ceil_div(each, CHUNK_BYTES) * CHUNK_BYTES for each in row_bytes)
-    streamed = pattern == Pattern.ALL_TO_ALL and steps.is_streamed(share, padded * ranks)
+    streamed = even and steps.is_streamed(share, padded * (1 if is_broadcast else ranks))
     constants, words = (
         {"pattern": pattern, "streamed": streamed},
         3 * len(row_bytes) + ranks * (not even),
     )
     config = replace(config, constants=constants, numbers=listed, list_words=words)
-    if pattern == Pattern.BROADCAST:  # the peers hold a share each
+    if is_broadcast:  # the peers hold a share each
         padded = ceil_div(padded, max(ranks - 1, 1))
-    is_pulled = pattern in (Pattern.ALL_GATHER, Pattern.BROADCAST)
-    return steps.in_steps(share, config, padded if even else None, 1 if is_pulled else ranks)
+    if not is_broadcast and pattern != Pattern.ALL_GATHER:
+        return steps.in_steps(share, config, padded if even else None, ranks)
+    if ranks <= 2:
+        return steps.in_steps(share, config, padded, 1)
+    # A block pulls many chunks for each that it stages, and so takes shorter steps.
+    return steps.in_steps(share, replace(config, threads=max(threads // 2, 32)), padded, 1, 1)

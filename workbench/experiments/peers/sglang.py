@@ -13,8 +13,6 @@ from workbench.experiments.record import Setting, Trial, Unavailable
 # As sglang.cu builds them: the forms in the order of its enum, and each width's clusters.
 _FORMS = ("one-shot", "one-shot, one wave", "one-shot, trigger early", "two-shot")
 _CLUSTERS = {4096: (1, 2, 4, 8), 7168: (1, 2, 4, 7)}
-# Clusters of several launches leave gaps between them. At 97% of an H200 they have deadlocked.
-_MOST_FILLED = 0.95
 _TENSORS = ("x", "residual", "weight", "out", "residual_out")
 
 
@@ -64,9 +62,7 @@ def _settings(trial: Trial) -> list[Setting]:
     for cluster, (form, name) in product(_CLUSTERS[hidden], enumerate(_FORMS)):
         # All ranks' blocks must be resident, and with an early trigger their successors' too.
         launches = sharing * (2 if "early" in name and sharing > 1 else 1)
-        grid = share.grid_of(partial(launch, 0, cluster, form), launches)
-        fullest = _MOST_FILLED if cluster > 1 and sharing > 1 else 1
-        if grid and launches * share.blocks <= fullest * share.resident_blocks:
+        if grid := share.grid_of(partial(launch, 0, cluster, form), launches):
             settings.append(Setting(partial(run, cluster, form), {"form": name, **grid}))
     if not settings:
         raise Unavailable("It has a cluster for each token, and they cannot all be resident.")

@@ -30,7 +30,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @cache
-def _function(cubin: Path, entry: str, device: int, owner: Hashable) -> tuple[Any, object]:
+def load_function(cubin: Path, entry: str, device: int, owner: Hashable) -> tuple[Any, object]:
     """Each `owner` gets a module of its own, and so its own __device__ variables."""
     with Device(device):
         module = function.Module()
@@ -69,7 +69,7 @@ class Launcher:
         hopper: bool,
         owner: Hashable = None,
     ) -> None:
-        self._function = _function(cubin, f"wb_{variant.source.name}", device, owner)[0]
+        self._function = load_function(cubin, f"wb_{variant.source.name}", device, owner)[0]
         self._variant, self._cubin, self._device, self._blocks = variant, cubin, device, grid[0]
         most = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
         if variant.threads > most:
