@@ -1,10 +1,8 @@
 """Measures the reference results on a GPU, storing each as it comes."""
 
 import json
-import os
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -130,26 +128,25 @@ def errors_of_estimates(run: Run) -> None:
         print(f"{name}: {group['error']:.1%}, and the naive guess {group['naive_error']:.1%}")
 
 
-def tuning(run: Run) -> None:
-    """The search starts from an empty cache, so that its time includes all of its compiling."""
-    with tempfile.TemporaryDirectory() as cache:
-        for again in (False, True):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                process.submit(_tuning_process, run, cache, again).result()
-
-
-def _tuning_process(run: Run, cache: str, again: bool) -> None:
-    os.environ["WORKBENCH_CACHE_DIR"], name = cache, "all_reduce_rmsnorm"
-    article = Article(name, backend="cuda", ranks=[2, 4, 8], tokens=None, hidden=7168)
-    study = tuning_study.Study(article, name)
-    if again:
-        run.save("tuning/again", study.sweep(False))
-        return
-    wb.save_results(search := study.tune(), run.out / "tuning/search.json")
-    print("Seconds of search, by ranks:", search.groupby("ranks").seconds.sum().round(1).to_dict())
+def tuning(run: Run, ranks: Sequence[int] = (2, 4, 8)) -> None:
+    study = _tuning_study(ranks)
+    # How long it took says more of the host and its cache than of the search.
+    wb.save_results(study.tune().drop(columns="seconds"), run.out / "tuning/search.json")
     run.save("tuning/defaults", defaults := study.sweep(False))
     run.save("tuning/tuned", study.sweep(True))
     run.save("tuning/slowed", study.slowed(defaults))
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        process.submit(_defaults_again, run, ranks).result()
+
+
+def _defaults_again(run: Run, ranks: Sequence[int]) -> None:
+    run.save("tuning/again", _tuning_study(ranks).sweep(False))
+
+
+def _tuning_study(ranks: Sequence[int]) -> tuning_study.Study:
+    name = "all_reduce_rmsnorm"
+    article = Article(name, backend="cuda", ranks=list(ranks), tokens=None, hidden=7168)
+    return tuning_study.Study(article, name)
 
 
 Job = Callable[[Run], None]

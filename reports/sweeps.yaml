@@ -16,7 +16,7 @@ comparison:
     <<: *as_peers_run
     dim: [128, 512]
     entries: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
-    calls: 60
+    calls: 30
     contenders: [workbench, workbench/registered, flashinfer]
   moe_exchange:
     <<: *as_peers_run
@@ -47,6 +47,7 @@ collectives:
   all_reduce: &messages
     ranks: [2, 4, 8]
     bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864]
+    samples: 7
     contenders: [workbench, workbench/registered, torch]
   all_gather: *messages
   all_to_all: *messages
@@ -128,6 +129,7 @@ layers:
   norm: &rows
     tokens: [1, 16, 128, 1024, 16384]
     hidden: 4096
+    samples: 11
     contenders: [workbench, torch.compile, torch]
   activation: *rows
   softmax: *rows

@@ -90,7 +90,8 @@ class Experts:
             kept = FP8 if whole.dtype == FP8 else dtype
             return {name: whole[rows].detach().to(device, kept).contiguous()}
 
-        self.tensors = tensors = {}
+        tensors: dict[str, Tensor] = {}
+        self.tensors = tensors
         for name in ("gate_up", "down"):
             tensors |= own(name, dtype) | own(f"{name}_bias", dtype)
             tensors |= own(f"{name}_scales", torch.float32)
@@ -126,7 +127,7 @@ class Experts:
         """
         if offsets is None:
             inner = activate(x @ self.tensors["gate_up"][0].mT, self._shape)
-            return inner @ self.tensors["down"][0].mT
+            return inner.matmul(self.tensors["down"][0].mT)
         ends = offsets[1 : len(self.tensors["down"]) + 1]
         if len(ends) == 0:
             return torch.empty_like(x)

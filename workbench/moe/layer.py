@@ -214,8 +214,9 @@ class Layer:
 
     def logits(self, rows: list[Tensor]) -> list[Tensor]:
         """The router, summed in float32 so that rounding does not change its choices."""
-        routers, biases = ([own.get(name) for own in self._whole] for name in _WHOLE[:2])
-        router, tokens = self._whole[0]["router"], max(own.shape[0] for own in rows)
+        routers = [own["router"] for own in self._whole]
+        biases = [own.get("router_bias") for own in self._whole]
+        router, tokens = routers[0], max(own.shape[0] for own in rows)
         usual = all(own.dtype == self.dtype and own.dim() == 2 for own in rows)
         if usual and can_stream(self.dtype, router) and tokens <= 8 * self._most_streamed_rows:
             options: Any = {"bias": None if biases[0] is None else biases}

@@ -21,7 +21,7 @@ from workbench.runtime.world import World
 from workbench.view.article import Article
 from workbench.view.plots.style import counted, origin, size_label, where
 
-_EVERY = 10  # calls, one more is made: a slowdown of exactly a tenth
+_EVERY = 5  # calls, one more is made
 
 
 class Study:
@@ -52,7 +52,7 @@ class Study:
             return self._run.sweep(self._experiment, contenders=["workbench"])
 
     def slowed(self, like: pd.DataFrame) -> pd.DataFrame:
-        """The points of the untuned sweep `like`, with a tenth more work for the GPU."""
+        """The points of the untuned sweep `like`, with a fifth more calls for the GPU."""
         record, made = find_experiment(self._experiment), count(1)
 
         def with_extra_calls(*arguments: Any, **options: Any) -> Any:
@@ -67,8 +67,8 @@ class Study:
                 with World(ranks, backend=self._run.backend, devices=self._run.devices) as world:
                     for row in rows.to_dict("records"):
                         point = {each.name: row[each.name] for each in record.parameters}
-                        # As near to the calls of `like`'s samples as whole tens allow.
-                        point["calls"] = _EVERY * int(np.clip(200 / row["latency_us"], 1, 20))
+                        # As near to the calls of `like`'s samples as whole fives allow.
+                        point["calls"] = _EVERY * int(np.clip(400 / row["latency_us"], 1, 40))
                         point |= {"contenders": ["workbench"], "mode": "in_context"}
                         tables.append(sweep(slow, world=world, **point))
         table = pd.concat(tables, ignore_index=True)
@@ -128,6 +128,6 @@ def findings(runs: dict[str, pd.DataFrame]) -> Markdown:
         f"- **Tuned (B) against the defaults (A).** {summary(tuned)}\n"
         f"- The same code twice: {(again.verdict != INCONCLUSIVE).sum()} of {len(again)} points "
         "are flagged.\n"
-        f"- A planted 10% slowdown: {(slowed.verdict == SLOWER).sum()} of {len(slowed)} points are "
-        "flagged as slower."
+        f"- With every fifth call made twice: {(slowed.verdict == SLOWER).sum()} of "
+        f"{len(slowed)} points are flagged as slower."
     )

@@ -65,7 +65,8 @@ def _kernels() -> Any:
 
 def _in_blocks(offsets: list[int], height: int, rows: int, device: torch.device) -> list[Tensor]:
     """Each block's rows, padded with `rows`; each block's expert; and the count of the first."""
-    ids, experts = [], []
+    ids: list[int] = []
+    experts: list[int] = []
     for expert, (first, end) in enumerate(pairwise(offsets)):
         ids += [*range(first, end), *[rows] * ((first - end) % height)]
         experts += [expert] * (len(ids) // height - len(experts))

@@ -58,7 +58,11 @@ class _Case:
             [batch[rank].to(at) for rank, at in zip(world.local_ranks, world.devices, strict=True)]
             for batch in self.x
         ]
-        self.columns = {"model": shape.name, "tokens": tokens, "hidden": shape.expert_hidden}
+        self.columns: dict[str, Any] = {
+            "model": shape.name,
+            "tokens": tokens,
+            "hidden": shape.expert_hidden,
+        }
         self.columns["weight_bytes"] = self._weight_bytes(world.size)
 
     def _weight_bytes(self, ranks: int) -> int:

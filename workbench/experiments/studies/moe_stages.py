@@ -77,7 +77,7 @@ def _prepare(world: World, point: Point) -> Iterator[dict[str, Setting]]:
     picks = sorted(set(np.linspace(0, len(x) - 1, 4, dtype=int).tolist()))
     exact = [reference.routed(rows[t].float(), ids[t], shares[t], weights, shape) for t in picks]
     busiest = max(range(world.size), key=lambda rank: int(sent.offsets[rank][-1]))
-    of_busiest = ([each[busiest]] for each in (layer.experts, sent.x, sent.offsets))
+    of_busiest = [layer.experts[busiest]], [sent.x[busiest]], [sent.offsets[busiest]]
     rows_each = len(x) * shape.top_k / shape.experts
     with World(1, backend=world.backend.name) as alone:
         one = Layer(alone, shape, weights, max_tokens=1, in_flight=1)

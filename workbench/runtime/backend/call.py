@@ -101,7 +101,8 @@ class Call:
         for window in (self.header, self.workspace, self.registered):
             own = [window.nbytes, window.multicast, *window.bases] if window else []
             words += own + [0] * (2 + world_slots - len(own))
-        parts, columns = [], list(self.arguments)
+        parts: list[bytes] = []
+        columns = list(self.arguments)
         for index in indexes:
             rank, in_world = group.local_ranks[index], group.ranks_here[index]
             values = [column[index] for column in columns]
