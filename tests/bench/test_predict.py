@@ -60,7 +60,14 @@ def test_the_formulas_are_the_emulators_counts(monkeypatch):
         scale_out.formulas_against_emulator([4], 4096)
 
 
-@pytest.mark.parametrize("operation", ["all_gather", "all_to_all", "broadcast", "all_reduce"])
+def test_a_broadcast_into_registered_tensors_sends_what_the_direct_formula_does():
+    point = {"ranks": 4, "bytes": 1 << 17}
+    sweep = wb.sweep("broadcast", backend="cpu", contenders=["workbench/registered"], **point)
+    formula = wb.predict("broadcast", LINKS, algorithm="direct", **point)
+    assert sweep.wire_bytes[0] == pytest.approx(formula.wire_bytes[0], rel=0.01)
+
+
+@pytest.mark.parametrize("operation", ["all_gather", "all_to_all", "all_reduce"])
 def test_a_sweep_from_the_emulator_gives_what_the_formulas_do(operation):
     point = {"ranks": 4, "bytes": [4096, 1 << 17]}
     name, algorithm = (

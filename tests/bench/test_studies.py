@@ -31,7 +31,7 @@ def test_each_ranks_experts_get_the_rows_of_its_slots(backend, monkeypatch):
     record = balance.expert_time(placements, loads, "made up", wb.ModelShape(64, 4, 2, 32))
     table = wb.sweep(record, tokens=5, rank=[0, 1], backend=backend)
     assert table.correct.all() and table.rows.tolist() == [20, 0] and set(table.ranks) == {2}
-    monkeypatch.setattr(balance.Experts, "__call__", lambda self, x, offsets: x)
+    monkeypatch.setattr(balance, "run_experts", lambda world, experts, x, *_, **__: x)
     assert not wb.sweep(record, tokens=5, backend=backend).correct.any()
 
 

@@ -46,7 +46,7 @@ def test_a_wrong_contender_gets_no_time(backend):
         "edited": oneshot.replace("launch.release_successor();", ""),
         "forgets a rank": lambda world, x: [sum(x[1:]) for _ in x],
         "returns nothing": lambda world, x: None,
-        "stores nothing": oneshot.replace("epilogue.finish(step, current, operands);", ""),
+        "stores nothing": oneshot.replace("epilogue.finish(", "if (step < 0) epilogue.finish("),
         "never sends": oneshot.replace("send(message.tile(0), current);", ""),
     }
     with wb.World(3, backend=backend, timeout=0.5) as world:

@@ -68,9 +68,9 @@ ACCESSES = {
     ("algorithm", "multicast", "expected"),
     [
         ("oneshot", True, "wait fence multicast poll fence clear"),
-        ("twoshot", True, "wait fence send poll clear multicast poll fence clear"),
+        ("twoshot", True, "wait fence send poll multicast clear poll fence clear"),
         ("oneshot", False, "wait send poll clear"),
-        ("twoshot", False, "wait send poll clear send poll clear"),
+        ("twoshot", False, "wait send poll send clear poll clear"),
     ],
 )
 def test_a_proxy_fence_parts_the_multicast_from_each_clearing(algorithm, multicast, expected):

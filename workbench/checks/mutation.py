@@ -97,7 +97,7 @@ def run_mutants(
 
 
 def _subjects_of(names: Sequence[str]) -> list[Experiment | Scenario]:
-    """Those that may launch the kernels. An experiment lists only the kernels that communicate."""
+    """Those that may launch the kernels. An experiment lists only those that it takes edits of."""
     for name in names:
         Kernel.builtin(name)
     kernels: list[tuple[Experiment | Scenario, Sequence[str]]] = [

@@ -19,6 +19,7 @@ from workbench.experiments.record import (
     Setting,
     Trial,
 )
+from workbench.experiments.rounding import Bounded
 from workbench.moe.product import product, tiles_for
 from workbench.moe.weights import narrow, widen
 from workbench.runtime.errors import InvalidArgument
@@ -42,6 +43,10 @@ def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
     return {"x": x, "matrices": values, "offsets": offsets, "scales": scales}
 
 
+def _revealing_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+    return _inputs(point, lambda *shape: draw(*shape).abs())
+
+
 def _oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
     values, slack = [], []
     for rank, x in enumerate(inputs["x"]):
@@ -53,7 +58,9 @@ def _oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
         values.append(torch.cat([rows @ matrix.mT for rows, matrix in pairs]))
         sizes = torch.cat([rows.abs() @ matrix.abs().mT for rows, matrix in pairs])
         slack.append(_FLOAT32_SUMS * sizes)
-    return {"out": Expected(values, inputs["x"][0].dtype, ulps=1, slack=slack)}
+    dtype = inputs["x"][0].dtype
+    bounds = [Bounded(*each).around(each[0], dtype) for each in zip(values, slack, strict=True)]
+    return {"out": Expected(values, dtype, ulps=1, slack=slack, bounds=bounds)}
 
 
 def _settings(trial: Trial, kernel: Kernel | None = None) -> list[Setting]:
@@ -83,6 +90,7 @@ EXPERIMENTS = (
             Parameter("weights", "native", ("native", "fp8")),
         ),
         make_inputs=_inputs,
+        revealing_inputs=_revealing_inputs,
         oracle=_oracle,
         message_bytes=_matrix_bytes,
         contenders=(Contender("workbench", _settings, tolerance=None, launches=True),),

@@ -112,7 +112,7 @@ class Call:
                 values += items
             values += [0] * (plan.variant.argument_words - len(values))
             own_words = plan.rank_format.pack(
-                self.header.bases[in_world],
+                self.header.bases[in_world] if self.header.nbytes else 0,
                 int(self.delays[index] * 1e9),
                 *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values],
             )

@@ -166,15 +166,18 @@ class Group(Members):
         """How many blocks each rank has room for. The first time, this compiles the variant.
 
         A rendezvous follows: no deadline starts while one still compiles, and all get the same
-        answer although their GPUs may differ.
+        answer although their GPUs may differ. A kernel that does not communicate has none, since
+        its build may follow from a process's own token count.
         """
         processes, sharers = self.world.processes, len(self.world.groups)
         key = variant.key, sharers
         if key not in self._resident:
             with processes.busy():
                 own = self.world.backend.resident_blocks(variant, sharers)
-            topic = f"first use of {variant.source.name} ({digest(key)[:6]})"
-            self._resident[key] = min(self.world.rendezvous(topic, own))
+            if variant.source.context != "alone":
+                topic = f"first use of {variant.source.name} ({digest(key)[:6]})"
+                own = min(self.world.rendezvous(topic, own))
+            self._resident[key] = own
         return self._resident[key]
 
     def forget_plans(self) -> None:
