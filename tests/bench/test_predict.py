@@ -60,10 +60,10 @@ def test_the_formulas_are_the_emulators_counts(monkeypatch):
         scale_out.formulas_against_emulator([4], 4096)
 
 
-def test_a_broadcast_into_registered_tensors_sends_what_the_direct_formula_does():
+def test_the_root_of_a_large_broadcast_sends_as_little_as_in_a_ring():
     point = {"ranks": 4, "bytes": 1 << 17}
-    sweep = wb.sweep("broadcast", backend="cpu", contenders=["workbench/registered"], **point)
-    formula = wb.predict("broadcast", LINKS, algorithm="direct", **point)
+    sweep = wb.sweep("broadcast", backend="cpu", contenders=["workbench"], **point)
+    formula = wb.predict("broadcast", LINKS, algorithm="ring", **point)
     assert sweep.wire_bytes[0] == pytest.approx(formula.wire_bytes[0], rel=0.01)
 
 
