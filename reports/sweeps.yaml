@@ -3,7 +3,7 @@
 
 comparison:
   all_reduce_rmsnorm:
-    <<: &as_peers_run {ranks: [2, 4, 8], streams: per-rank, samples: 11}
+    <<: &as_peers_run {ranks: [2, 4, 8], streams: per-rank, samples: 9}
     hidden: 7168
     tokens: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048]
   all_reduce_rmsnorm_4096:
@@ -16,7 +16,7 @@ comparison:
     <<: *as_peers_run
     dim: [128, 512]
     entries: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
-    calls: 30
+    calls: 20
     contenders: [workbench, workbench/registered, flashinfer]
   moe_exchange:
     <<: *as_peers_run
@@ -70,7 +70,7 @@ helix:
 
 moe:
   moe_gate:
-    <<: &deepseek {model: deepseek-v3, samples: 11}
+    <<: &deepseek {model: deepseek-v3, samples: 9}
     ranks: 1
     tokens: [1, 4, 16, 64, 128, 256, 1024, 4096]
     streams: per-rank

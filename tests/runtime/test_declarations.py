@@ -2,7 +2,9 @@
 
 import logging
 import re
+import sys
 import textwrap
+from types import ModuleType
 
 import pytest
 import torch
@@ -66,12 +68,13 @@ def test_a_users_constant_is_passed_like_a_number(backend):
 
 
 @pytest.fixture
-def copy():
+def copy(monkeypatch):
     """The example of docs/developing.md."""
     page = (KERNELS.parent / "docs/developing.md").read_text()
     code = textwrap.dedent(re.search(r"   ```python\n(.*?)   ```", page, re.S)[1])
-    exec(code, names := {"__name__": __name__})
-    return names["copy"]
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    exec(code, vars(module))
+    return module.copy
 
 
 def test_one_declaration_gives_the_eager_call_its_repeat_and_its_custom_op(backend, copy):

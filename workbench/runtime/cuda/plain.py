@@ -13,6 +13,8 @@ from workbench.runtime.errors import CompileError
 from workbench.runtime.jit import nvrtc
 from workbench.runtime.jit.source import Translation
 
+# A multiprocessor sets aside 1 KiB of shared memory for each block that it could hold. A kernel of
+# narrower blocks needs more than some others leave, and would wait for blocks that wait for it.
 THREADS = 256
 _SOURCE = 'extern "C" __global__ void plain(float* x) { x[threadIdx.x] += 1; }'
 
@@ -21,12 +23,7 @@ _SOURCE = 'extern "C" __global__ void plain(float* x) { x[threadIdx.x] += 1; }'
 def _function(gpu: int) -> Any:
     target = "sm_{}{}".format(*torch.cuda.get_device_capability(gpu))
     cubin = nvrtc.build("plain", Translation("plain", _SOURCE, {}), target, CompileError)
-    function = load_function(cubin, "plain", gpu, None)[0]
-    # A kernel that wants more shared memory than a busy multiprocessor has set aside waits until
-    # that is idle, which never happens if its blocks are waiting for this rank.
-    carve_out = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-    checked(driver.cuFuncSetAttribute(function, carve_out, 0))
-    return function
+    return load_function(cubin, "plain", gpu, None)[0]
 
 
 def launch(target: Tensor, stream: int) -> None:

@@ -23,7 +23,10 @@ def code_hash(source: Source) -> str:
     """
     defines = tuple(builtin.usual_defines(str(builtin.original_of(source))).items())
     variant = Variant(source, defines, (), 8, 32, 1, 0, list_words=12)
-    translation = source.translate(variant.macros(8, 1, False) | _NO_SITES, variant.declared, {})
+    macros = variant.macros(8, 1, False) | _NO_SITES
+    if "layers/arrays.cuh" in source.files:  # inlined, all their dtypes take a minute to compile
+        macros["WB_GENERIC"] = 1
+    translation = source.translate(macros, variant.declared, {})
     path = nvrtc.build(source.name, translation, "compute_90", source.compile_error)
     numbers: dict[str, int] = {}
     code = _SYMBOL.sub(
