@@ -34,7 +34,7 @@ upstream: $(VENV)/.installed
 # All of reports/reference/ again, and the page that shows it.
 reference: $(VENV)/.installed-peers
 	$(MEASURE) $(ARGS)
-	$(BIN)/python reports/figures.py
+	$(BIN)/python -m reports.figures
 
 $(VENV)/.installed-peers: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[peers]"

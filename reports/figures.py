@@ -1,4 +1,4 @@
-"""Writes docs/figures.md from the stored results: python reports/figures.py."""
+"""Writes docs/figures.md from the stored results: python -m reports.figures."""
 
 import json
 from functools import cache
@@ -9,6 +9,7 @@ import jinja2
 import pandas as pd
 
 import workbench as wb
+from reports import measure
 from workbench.experiments.figures import geometric_mean
 from workbench.runtime.files import REFERENCE_RESULTS, write_text
 from workbench.view.plots.peer_plot import speedups
@@ -63,6 +64,11 @@ def render(folder: Path = REFERENCE_RESULTS) -> str:
         largest_first = sorted(names.items(), key=lambda item: -len(item[1]))
         return [dict(zip(keys, key, strict=True), names=own) for key, own in largest_first]
 
+    def unfinished() -> list[str]:
+        names = (name for area in measure.SWEEPS.values() for name in area)
+        counts = {name: [*map(len, measure.points_of(name, table(name)))] for name in names}
+        return [f"`{name}` has {has} of {of}" for name, (of, has) in counts.items() if has < of]
+
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
@@ -82,6 +88,8 @@ def render(folder: Path = REFERENCE_RESULTS) -> str:
         us=lambda *which, **point: significant(row(*which, **point).latency_us),
         lead=lead,
         runs=runs(),
+        unfinished=unfinished(),
+        against_sglang=measure.races(folder)[0].ratios,
         compare=lambda name: wb.compare(table("tuning/defaults"), table(f"tuning/{name}")),
         stored=lambda name: json.loads((folder / f"{name}.json").read_text()),
     )

@@ -110,7 +110,7 @@ def test_a_broken_link_is_found(tmp_path):
 
 
 def test_the_figures_are_those_of_the_stored_results():
-    assert figures.render() == figures.PAGE.read_text(), "Run python reports/figures.py."
+    assert figures.render() == figures.PAGE.read_text(), "Run python -m reports.figures."
 
 
 def test_the_figures_follow_a_result_and_never_show_a_wrong_one(tmp_path):

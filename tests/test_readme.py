@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 
 import nbformat
-import pytest
 
 import workbench as wb
-from workbench.experiments.figures import geometric_mean
+from reports import measure
 from workbench.report import build, notebooks
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.view.plots import peer_plot
@@ -41,14 +40,14 @@ def test_its_finding_is_the_stored_one_and_gone_in_the_next_release():
     assert new["passed"]
 
 
-@pytest.mark.parametrize("name", ["all_reduce_rmsnorm", "helix_all_to_all", "moe_exchange"])
-def test_its_headlines_come_from_the_stored_results(name):
-    table = wb.reference_results(name)
-    ratios = peer_plot.speedups(table, "flashinfer")
-    mean = geometric_mean(ratios)
-    assert f"| **{mean:.2f}x** | {ratios.min():.2f}x | {len(ratios)} |" in README
-    figure = peer_plot.plot_against_flashinfer({name: table})
-    assert f"{mean:.2f}x" in figure.axes[0].get_title()
+def test_its_headlines_come_from_the_stored_results_and_show_each_loss():
+    races = measure.races(REFERENCE_RESULTS)
+    assert peer_plot.headline_table(races) in README
+    figure = peer_plot.plot_against_peers(races)
+    for race, axes in zip(races, figure.axes, strict=True):
+        assert re.fullmatch(r"\w+ \d[\d.]+", race.release) and race.release in axes.get_title()
+        (rings,) = (line for line in axes.lines if line.get_markerfacecolor() == "none")
+        assert sorted(rings.get_ydata()) == sorted(race.ratios[race.ratios < 1])
     assert "nothing crosses NVLink" in figure.get_supxlabel()
 
 

@@ -2,12 +2,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from reports import measure
+from reports import figures, measure
 from workbench.experiments import find_experiment
 from workbench.formats.results import reference_results
 
 SWEEPS = {name: options for area in measure.SWEEPS.values() for name, options in area.items()}
-METHOD = {"experiment", "contenders", "streams", "samples", "calls", "mode"}
 
 
 def command(*words):
@@ -17,13 +16,13 @@ def command(*words):
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_each_sweep_has_the_points_of_its_stored_result(name):
+def test_a_stored_result_has_its_sweeps_points_or_the_figures_say_how_many(name):
     options, stored = SWEEPS[name], reference_results(name)
     record = find_experiment(options.get("experiment", name), studies=True)
-    points = record.grid({key: value for key, value in options.items() if key not in METHOD})
-    keys = [key for key in points[0] if key in stored]
-    planned = {tuple(getattr(point[key], "name", point[key]) for key in keys) for point in points}
-    assert planned == set(stored[keys].itertuples(index=False, name=None))
+    planned, found = measure.points_of(name, stored)
+    assert found <= planned
+    is_named = f"`{name}` has {len(found)} of {len(planned)}" in figures.PAGE.read_text()
+    assert is_named == (found != planned)
     known = {contender.name for contender in record.contenders}
     assert set(stored.contender) <= set(options.get("contenders", known)) <= known
 

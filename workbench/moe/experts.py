@@ -21,7 +21,7 @@ from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group
 from workbench.runtime.tensors import require_implemented
 
-MOST_STREAMED_ROWS = 16  # of an expert, on average; with more, torch's GEMMs are faster
+MOST_STREAMED_ROWS = 16  # of an expert; with more, torch's GEMMs are faster
 # In torch, and in the kernel.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
     "silu": (functional.silu, Function.SILU),
@@ -169,7 +169,8 @@ def run_experts(
     for FP8 blocks, so those go this way at any size.
     """
     first = experts[0]
-    if not first.has_fp8 and not (first.can_stream and rows_each <= most_streamed):
+    fullest = rows_each if offsets is None else rows_each * 4 / 3  # routed experts' shares vary
+    if not first.has_fp8 and not (first.can_stream and fullest <= most_streamed):
         outputs = []
         for index, (own, rows) in enumerate(zip(experts, x, strict=True)):
             if x_scales is not None:

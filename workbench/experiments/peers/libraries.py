@@ -48,7 +48,7 @@ _FOLDERS = [
 ]
 _TYPES = ("F16", "BF16", "FP8_E4M3", "FP8_E5M2", "FP8_E8M0", "FP4_E2M1")
 _FLAGS = ["-std=c++17", "-O3", "-use_fast_math", "--expt-relaxed-constexpr", "-DNDEBUG"]
-_ADVICE = "Run workbench doctor --build-peers (15 minutes)."
+_ADVICE = "Run workbench doctor --build-peers (ten minutes)."
 
 
 def flashinfer_options(wheel: Path) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """How many times as fast as a peer we are, point by point."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from workbench.experiments.figures import geometric_mean
-from workbench.view.plots.style import Plot, counted, how_timed, size_label, tidy, where
+from workbench.view.plots.style import Plot, counted, how_timed, log_y, size_label, tidy, where
 
+_WIDE_RANGE = 6
 PEERS = {"sglang": "SGLang", "flashinfer": "FlashInfer", "nccl": "NCCL"}
 _COLOURS = ("#2aa9c9", "#0b5cad", "#8e44ad", "#34495e")  # by rank count
 
@@ -71,6 +72,8 @@ def plot_against_peers(races: Sequence[Race]) -> Plot:
         _draw(axes, points.reset_index())
         title = f"{race.title}\n{geometric_mean(points):.2f}x {race.release} by geometric mean"
         axes.set_title(title, fontsize=10)
+    lines, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside upper center", ncols=len(lines), frameon=False)
     first = races[0].tables[0]
     figure.caption(
         f"{where(first.device.iloc[0], first.topology.iloc[0])}. {how_timed(first)} The peer's "
@@ -80,13 +83,16 @@ def plot_against_peers(races: Sequence[Race]) -> Plot:
 
 
 def _draw(axes: Axes, points: pd.DataFrame) -> None:
-    width = next((key for key in ("dim", "hidden") if key in points), None)
+    width = next((k for k in ("dim", "hidden") if k in points and points[k].nunique() > 1), None)
     for colour, (ranks, own) in zip(_COLOURS, points.groupby("ranks"), strict=False):
-        lines = own.groupby(width) if width and points[width].nunique() > 1 else [(None, own)]
-        for index, (size, line) in enumerate(lines):
-            label = counted(ranks, "rank") + (f", {width} {size}" if size else "")
-            style = "o-" if index == len(lines) - 1 else "o:"
-            axes.plot(line["bytes"], line.ratio, style, color=colour, markersize=3, label=label)
+        *narrower, widest = [line for _, line in own.groupby(width)] if width else [own]
+        look: dict[str, Any] = {"color": colour, "markersize": 3}
+        axes.plot(widest["bytes"], widest.ratio, "o-", label=counted(ranks, "rank"), **look)
+        for line in narrower:
+            axes.plot(line["bytes"], line.ratio, "o:", **look)
+    if width:
+        words = f"solid: {width} {points[width].max()}\ndotted: {width} {points[width].min()}"
+        axes.text(0.02, 0.97, words, transform=axes.transAxes, va="top", fontsize=8)
     lost = points[points.ratio < 1]
     axes.plot(lost["bytes"], lost.ratio, "o", color="#c8371e", markerfacecolor="none", markersize=8)
     axes.axhline(1, color="#ef8a17", linewidth=1.5)
@@ -94,6 +100,6 @@ def _draw(axes: Axes, points: pd.DataFrame) -> None:
     axes.minorticks_off()
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
     axes.set(xlabel="a rank's message", ylabel="times as fast")
-    axes.margins(y=0.15)
-    axes.legend(frameon=False, fontsize=7, ncols=len(axes.lines) // 4 + 1)
     tidy(axes)
+    if points.ratio.max() > _WIDE_RANGE:
+        log_y(axes)
