@@ -104,7 +104,7 @@ def doctor(
     if build_peers:
         from workbench.experiments.peers import libraries
 
-        print("Building FlashInfer and SGLang, which takes about 15 minutes ...", flush=True)
+        print("Building FlashInfer and SGLang, which takes about ten minutes ...", flush=True)
         for name in libraries.LIBRARIES:
             libraries.build(name)
     probes: dict[str, Callable[[], str]] = {
