@@ -14,6 +14,7 @@ from workbench.experiments.records.moe import ROUTING
 from workbench.experiments.studies.moe_stages import STAGES, narrowed
 from workbench.models import ModelShape
 from workbench.moe import Exchange, draw_routing
+from workbench.runtime.tensors import ceil_div
 from workbench.runtime.world import World
 from workbench.view.article import parse_value
 from workbench.view.plots.style import (
@@ -121,12 +122,13 @@ def stage_findings(table: pd.DataFrame) -> Markdown:
 
 def plot_layer(table: pd.DataFrame) -> Plot:
     """The whole layer's time as a multiple of its weight floor, for each model and its weights."""
-    models, kinds = table.model.unique(), table.weights.unique()
-    figure = Plot(max(3.6 * len(models), 6) + 1.3, 2.6 * len(kinds) + 1)
-    grid = figure.subplots(len(kinds), len(models), squeeze=False, sharey="row")
+    panels = table.groupby(["model", "weights"])
+    columns = min(len(panels), 3)
+    height = ceil_div(len(panels), columns)
+    figure = Plot(max(3.6 * columns, 6) + 1.3, 2.7 * height + 1)
     palette = colours(list(table.contender.unique()))
-    for (kind, model), rows in table.groupby(["weights", "model"]):
-        axes = grid[list(kinds).index(kind), list(models).index(model)]
+    for place, ((model, kind), rows) in enumerate(panels, 1):
+        axes = figure.add_subplot(height, columns, place)
         ratios = rows.assign(ratio=rows.latency_us / rows.weight_floor_us).pivot_table(
             "ratio", ["ranks", "tokens"], "contender", sort=False
         )
@@ -137,11 +139,9 @@ def plot_layer(table: pd.DataFrame) -> Plot:
         axes.set_xticks(places + 0.4 - width / 2, [f"{r} x {t}" for r, t in ratios.index], size=8)
         axes.set_title(literal(f"{model}, {kind}"), fontsize=10)
         axes.set(xlabel="ranks x tokens", ylabel="time / weight floor")
-        axes.label_outer()
         tidy(axes)
-    figure.legend(
-        *grid[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
-    )
+    bars = {each.get_label(): each for axes in figure.axes for each in axes.containers}
+    figure.legend(bars.values(), bars, loc="outside right center", frameon=False)
     figure.caption(
         f"{provenance(table)} The dashed floor is the time to read the weights that a batch uses."
     )
