@@ -1,9 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import workbench as wb
 from workbench.view.balance_panel import PlannerPanel
-from workbench.view.balance_study import Study
+from workbench.view.balance_study import Study, spare_slot_findings
 
 
 @pytest.fixture
@@ -39,3 +40,17 @@ def test_the_panel_follows_its_controls_and_shows_errors(folder):
     study.fit[0, 0, 0] = -1
     panel.controls["spare"].value = 2
     assert "negative" in panel.message.value
+
+
+def test_spare_slots_are_enough_when_more_do_not_speed_up_the_slowest_rank():
+    times = {1: {"0": (50, 100), "8": (99, 99), "16": (120, 60)}}
+    times[1024] = {"0": (10, 900), "8": (505, 500), "16": (500, 400)}
+    rows = [
+        {"tokens": tokens, "contender": spare, "rank": rank, "latency_us": time}
+        for tokens, plans in times.items()
+        for spare, ranks in plans.items()
+        for rank, time in enumerate(ranks)
+    ]
+    said = spare_slot_findings(pd.DataFrame(rows).assign(device="d", topology="shared-gpu")).data
+    assert "1 token a rank, **0 spare slots** are enough: 100 µs" in said
+    assert "1,024 tokens a rank, **8 spare slots** are enough: 505 µs" in said

@@ -34,6 +34,23 @@ def test_a_wrong_layer_gets_no_time(monkeypatch):
     assert 0 < 10 * right.max_error.max() < table.max_error.min()
 
 
+def test_a_layers_bar_is_its_time_over_its_own_floor():
+    columns = ["model", "tokens", "contender", "latency_us", "weight_floor_us"]
+    rows = [
+        ("a", 1, "workbench", 30.0, 20.0),
+        ("a", 4, "workbench", 100.0, 80.0),
+        ("b", 1, "workbench", 20.0, 10.0),
+        ("b", 1, "torch", 40.0, 10.0),
+    ]
+    table = pd.DataFrame(rows, columns=columns)
+    figure = moe_plots.plot_layer(
+        table.assign(ranks=1, weights="fp8", device="d", topology="shared-gpu")
+    )
+    heights = {each.get_title(): [bar.get_height() for bar in each.patches] for each in figure.axes}
+    assert heights == {"a, fp8": [1.5, 1.25], "b, fp8": [2, 4]}
+    assert [text.get_text() for text in figure.legends[0].texts] == ["workbench", "torch"]
+
+
 def with_made_up_times(table):
     times = table["bytes"] / 1e3 + 2 + table.index % 3
     spread = {"latency_p10_us": 0.9 * times, "latency_p90_us": 1.1 * times}

@@ -141,7 +141,7 @@ def plot_layer(table: pd.DataFrame) -> Plot:
         axes.set(xlabel="ranks x tokens", ylabel="time / weight floor")
         tidy(axes)
     bars = {each.get_label(): each for axes in figure.axes for each in axes.containers}
-    figure.legend(bars.values(), bars, loc="outside right center", frameon=False)
+    figure.legend(handles=list(bars.values()), loc="outside right center", frameon=False)
     figure.caption(
         f"{provenance(table)} The dashed floor is the time to read the weights that a batch uses."
     )
