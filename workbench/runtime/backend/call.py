@@ -79,7 +79,7 @@ class Call:
 
         A generic build has more `argument_slots` than the launch fills.
         """
-        key = world_slots, has_room, *indexes
+        key = world_slots, has_room, argument_slots, *indexes
         if (parameters := self.packed.get(key)) is None:
             parameters = self._pack(indexes, world_slots, has_room, argument_slots)
             self.packed[key] = parameters
