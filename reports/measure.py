@@ -77,19 +77,23 @@ def comparison_plot(run: Run) -> None:
     print(headline_table(found))
 
 
+def _balance_study(run: Run) -> balance_study.Study:
+    return balance_study.Study(run.loads, run.unseen, ranks=32, slots_per_rank=9)
+
+
 def expert_time(run: Run) -> None:
-    study = balance_study.Study(run.loads, run.unseen, 32, 9)
+    study = _balance_study(run)
     run.save("expert_time", study.expert_times(True, run.credit))
 
 
 def spare_slots(run: Run) -> None:
-    study = balance_study.Study(run.loads, run.unseen, 32, 9)
+    study = _balance_study(run)
     run.save("spare_slots", study.times_by_spare_slots(True, run.credit))
 
 
 def imbalance(run: Run) -> None:
     """Counts tokens on the host, so it needs no GPU."""
-    study = balance_study.Study(run.loads, run.unseen, 32, 9)
+    study = _balance_study(run)
     fit, unseen, layout = study.fit, study.unseen, {"ranks": 32, "slots_per_rank": 9}
     nodes, plan = {"nodes": 4, "groups": 8}, partial(wb.balance.plan, **layout)
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from workbench.experiments.figures import geometric_mean
+from workbench.runtime.tensors import ceil_div
 from workbench.view.plots.style import Plot, counted, how_timed, log_y, size_label, tidy, where
 
 _WIDE_RANGE = 6
@@ -66,7 +67,8 @@ def headline_table(races: Sequence[Race]) -> str:
 def plot_against_peers(races: Sequence[Race]) -> Plot:
     """A panel for each race, with a mark for each point at which both ran."""
     columns = min(len(races), 2)
-    figure = Plot(5 * columns, 3.2 * (rows := -(-len(races) // columns)) + 0.5)
+    rows = ceil_div(len(races), columns)
+    figure = Plot(5 * columns, 3.2 * rows + 0.5)
     for index, race in enumerate(races):
         axes, points = figure.add_subplot(rows, columns, index + 1), race.ratios.rename("ratio")
         _draw(axes, points.reset_index())
