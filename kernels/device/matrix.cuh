@@ -49,9 +49,10 @@ WB_VERB u32 widen_fp8_pair<__nv_bfloat16>(u32 word, int which) {
   return word;
 }
 
-// A pack of a long row that is read once. It stays out of L1, and L2 fetches its neighbours too.
+// A pack of a long row that is read once. It stays out of L1, and L2 fetches its whole line.
+// Fetching 256 bytes is 5% slower on an H200.
 WB_VERB void read_once(u32 (&words)[4], const void* from) {
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(from));
 }

@@ -150,8 +150,8 @@ __global__ void __launch_bounds__(WB_THREADS, WB_RESIDENT)
   const unsigned spans = wb::ceil_div(outputs, width * teams), items = passes.count() * spans;
 
   for (unsigned item = blockIdx.x, turn = 0; item < items; item += gridDim.x, ++turn) {
-    const Passes::Pass pass = passes.find(item / spans);
-    const int column = (item % spans * teams + warp / split) * width + group;
+    const Passes::Item pass = passes.find(item, spans);
+    const int column = (pass.span * teams + warp / split) * width + group;
     const int own_lines[2] = {min(column, outputs - 1), gating == UNGATED
                                                             ? min(column + 8, outputs - 1)
                                                             : min(column, outputs - 1) + outputs};

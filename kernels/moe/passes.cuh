@@ -1,11 +1,11 @@
 // Numbers the passes over experts' matrices. A pass takes up to `height` rows of one expert, and an
-// expert without rows has none.
+// expert without rows has none. An item is one pass over one span of a matrix's lines.
 #pragma once
 
 class Passes {
  public:
-  struct Pass {
-    int expert, first_row, rows;
+  struct Item {
+    int expert, first_row, rows, span;
   };
 
   // The whole block makes it. Without `offsets`, expert 0 has all the `rows`. `notes` is shared
@@ -22,16 +22,20 @@ class Passes {
 
   __device__ __forceinline__ int count() const { return before[experts]; }
 
-  // The whole warp asks for one pass. Each vote narrows the experts down to a 32nd.
-  __device__ __forceinline__ Pass find(int pass) const {
+  // The whole warp asks for one item. Each vote narrows the experts down to a 32nd. The passes over
+  // a span are neighbours, so that a busy expert's matrix comes from memory only once.
+  __device__ __forceinline__ Item find(unsigned item, unsigned spans) const {
     int expert = 0;
-    for (int span = experts; span > 1;) {
-      span = wb::ceil_div(span, 32);
-      const int probed = min(expert + int(threadIdx.x % 32) * span, experts);
-      expert += (__popc(__ballot_sync(~0u, before[probed] <= pass)) - 1) * span;
+    for (int left = experts; left > 1;) {
+      left = wb::ceil_div(left, 32);
+      const int probed = min(expert + int(threadIdx.x % 32) * left, experts);
+      expert += (__popc(__ballot_sync(~0u, before[probed] <= item / spans)) - 1) * left;
     }
-    const int first_row = starts[expert] + (pass - before[expert]) * height;
-    return {expert, first_row, min(starts[expert + 1] - first_row, height)};
+    const unsigned own = item - before[expert] * spans,
+                   passes = before[expert + 1] - before[expert];
+    const int span = passes > 1 ? own / passes : own;
+    const int first_row = starts[expert] + (own - span * passes) * height;
+    return {expert, first_row, min(starts[expert + 1] - first_row, height), span};
   }
 
  private:

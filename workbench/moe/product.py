@@ -49,8 +49,11 @@ def can_stream(dtype: torch.dtype, matrices: Tensor) -> bool:
 
 
 def tiles_for(rows_each: float) -> int:
-    """How many tiles of rows a pass should hold, where an expert has so many on average."""
-    return 1 if rows_each <= TILE_ROWS / 2 else 2 if rows_each <= 2 * TILE_ROWS else 4
+    """How many tiles of rows a pass should hold, where an expert has so many on average.
+
+    Under skewed routing some have several times that, and each further pass costs nearly as much.
+    """
+    return 1 if rows_each <= TILE_ROWS / 4 else 2 if rows_each <= 2 * TILE_ROWS else 4
 
 
 @operation
@@ -144,8 +147,9 @@ def _teams(problem: _Problem, most_warps: int) -> tuple[int, int, int]:
         depth = 8 if is_single and line_bytes >= 4096 else 4
     elif line_bytes > 4096:
         split, depth = 4, 8 if problem.tiles <= 2 else 4
+    elif line_bytes == 4096:
+        split, depth = (4, 4) if is_single else (2, 8 if problem.tiles == 2 else 4)
     else:
-        split = 4 if is_single and line_bytes == 4096 else 2
-        depth = 8 if is_single and split == 2 else 4
+        split, depth = 2, 8 if is_single else 4
     warps = min(4, most_warps)
     return min(split, warps), max(warps // split, 1), depth
