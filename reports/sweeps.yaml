@@ -57,7 +57,10 @@ collectives:
   host_cost: {ranks: [1, 2, 4, 8], tokens: 1, hidden: 7168, mode: eager, calls: 100, samples: 31}
 
 helix:
-  helix_reduce: {<<: *helix, contenders: [workbench, workbench/unfused, flashinfer/then-merge]}
+  helix_reduce:
+    <<: *helix
+    entries: [1, 4, 16, 64, 256, 1024, 4096]
+    contenders: [workbench, workbench/unfused, flashinfer/fused, flashinfer/then-merge]
   helix_channels:
     experiment: helix_all_to_all
     ranks: 8

@@ -1,7 +1,9 @@
-"""FlashInfer's decode context-parallel all-to-all, in every setting that cannot hang."""
+"""FlashInfer's decode context-parallel exchanges, in every setting that cannot hang."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,14 +16,25 @@ from workbench.experiments.record import Setting, Trial, Unavailable
 _SIXTEENTHS = (16, 12, 8, 6, 4, 3, 2)  # of the GPU, that a rank is told it has
 _LARGEST_KEPT = 4
 _FIFO_SLOTS = 4
+_MERGE_BLOCKS = (16, 32, 64, 128, 256, 512, 1024)
+_MOST_UNSPREAD_ENTRIES = 64  # its own launcher spreads the rows from 16 on
+
+
+class _Merge(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_uint64 * 6), ("numbers", ctypes.c_int * 6))
+
+
+def _require_one_gpu(trial: Trial) -> None:
+    world, o = trial.world, trial.inputs["partial_o"]
+    if not 1 < world.size <= 8 or len(o) < world.size or len(set(world.devices)) > 1:
+        raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
 
 
 def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
     import tvm_ffi
 
     world, o, stats = trial.world, trial.inputs["partial_o"], trial.inputs["softmax_stats"]
-    if not 1 < world.size <= 8 or len(o) < world.size or len(set(world.devices)) > 1:
-        raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
+    _require_one_gpu(trial)
     if len(o[0]) == 0 or trial.point.get("channels"):
         raise Unavailable("It needs entries, and its channels follow from its share of the GPU.")
     whole = torch.cuda.get_device_properties(world.devices[0]).multi_processor_count
@@ -88,5 +101,47 @@ def _exchange_then_merge(trial: Trial) -> list[Setting]:
     return [Setting(partial(run, exchange), chosen) for exchange, chosen in _exchanges(trial)]
 
 
+def _fused_merge(trial: Trial) -> list[Setting]:
+    """It takes the statistics as one logarithm, which is worked out beforehand."""
+    world, o = trial.world, trial.inputs["partial_o"]
+    _require_one_gpu(trial)
+    entries, ranks, dim = o[0].shape
+    if entries == 0 or o[0].dtype != torch.bfloat16:
+        raise Unavailable("Here it needs entries, in bfloat16.")
+    library, share = libraries.load_launcher("merge")
+    lse = [own[..., 0] + own[..., 1].log() for own in trial.inputs["softmax_stats"]]
+    out, nbytes = trial.fresh_outputs()["out"], 256 + 2 * (o[0].nbytes + lse[0].nbytes)
+    memory = o[0].new_zeros((ranks, nbytes + -nbytes % 256), dtype=torch.uint8)
+
+    def launch(rank: int, blocks: int, spreads: bool) -> None:
+        addresses = (each.data_ptr() for each in (o[rank], out[rank], lse[rank], memory))
+        words = *addresses, memory.stride(0), world.backend.stream_of(rank).cuda_stream
+        call = _Merge(words, (rank, ranks, entries, dim, blocks, spreads))
+        if status := library.exchange_and_merge(ctypes.byref(call)):
+            raise RuntimeError(f"FlashInfer's launch gave CUDA error {status}.")
+
+    def run(blocks: int, spreads: bool) -> tuple[list[Tensor]]:
+        with world.rank_streams(), torch.cuda.device(memory.device):
+            for rank in range(ranks):
+                launch(rank, blocks, spreads)
+        return (out,)
+
+    counts = {min(each, most) for each in _MERGE_BLOCKS for most in (entries * ranks, entries)}
+    fitting = [
+        blocks
+        for blocks in sorted({max(each, ranks) for each in counts})
+        if share.grid_of(partial(launch, 0, blocks, True), ranks)
+        and share.grid_of(partial(launch, 0, blocks, False), ranks)
+    ]
+    if not fitting:
+        raise Unavailable("Its ranks' blocks cannot all be resident.")
+    return [
+        Setting(partial(run, blocks, spreads), {"blocks": blocks, "spreads_rows": spreads})
+        for blocks, spreads in product(fitting[-_LARGEST_KEPT:], (True, False))
+        if spreads or entries <= _MOST_UNSPREAD_ENTRIES
+    ]
+
+
 EXCHANGE = libraries.peer("flashinfer", "helix", _exchange)
 EXCHANGE_THEN_MERGE = libraries.peer("flashinfer/then-merge", "helix", _exchange_then_merge)
+FUSED_MERGE = libraries.peer("flashinfer/fused", "merge", _fused_merge)

@@ -28,6 +28,7 @@ _ERRORS = [
 LIBRARIES: dict[str, list[Any]] = {
     "all_reduce": ["trtllm_allreduce_fusion.cu"],
     "helix": ["trtllm_dcp_alltoall.cu", f"{_KERNELS}/helixAllToAll.cu", *_ERRORS],
+    "merge": [_HERE / "flashinfer_merge.cu"],
     "moe": [
         f"{_KERNELS}/moe/communication/moeAlltoAllKernels.cu",
         _HERE / "flashinfer_sentinel.cu",
@@ -86,7 +87,7 @@ def _library(name: str) -> library.Library:
     defines = dict.fromkeys(f"FLASHINFER_ENABLE_{each}" for each in _TYPES)
     return library.Library(
         [wheel / "flashinfer/data/csrc" / each for each in LIBRARIES[name]],
-        include=[*options["include"], *_tvm_folders()],
+        include=[*options["include"], *_tvm_folders(), *[_HERE] * (name == "merge")],
         defines=defines | ({"ENABLE_BF16": None} if name == "moe" else {}),
         flags=options["flags"],
     )

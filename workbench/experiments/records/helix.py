@@ -172,6 +172,7 @@ EXPERIMENTS = (
         contenders=(
             ours("workbench"),
             Contender("workbench/unfused", _unfused, tolerance=None, launches=True),
+            flashinfer_helix.FUSED_MERGE,
             flashinfer_helix.EXCHANGE_THEN_MERGE,
             plain_torch(_torch_reduce),
         ),
