@@ -22,6 +22,7 @@ comparison:
     <<: *as_peers_run
     model: deepseek-v3
     tokens: [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096]
+    contenders: [workbench, workbench/out-of-place, flashinfer, flashinfer/sentinel]
 
 collectives:
   one_launch:

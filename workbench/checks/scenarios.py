@@ -68,28 +68,42 @@ def escaped_words(world: World) -> None:
     helix_all_to_all(world, [own.view(torch.bfloat16) for own in bits], stats)
 
 
-def rows_of_another_shape(world: World) -> None:
-    """They go into a slot that a slower rank's combine may still be reading."""
+def _exchange(world: World, kernel: str) -> tuple[Exchange, list[list[torch.Tensor]]]:
+    """With the rows, ids and weights of a dispatch."""
     experts, tokens = 2 * world.size, 8
     x = [torch.ones(tokens, 64, dtype=torch.bfloat16) for _ in world.devices]
-    narrow = [(own[:, :32].contiguous(), own[:, :2].contiguous()) for own in x]
     ids = [torch.arange(2 * tokens, dtype=torch.int32).view(tokens, 2) % experts for _ in x]
-    weights = [torch.ones(tokens, 2) for _ in x]
+    exchange = Exchange(
+        world,
+        experts=experts,
+        hidden=64,
+        top_k=2,
+        max_tokens=tokens,
+        in_flight=1,
+        in_place=kernel == "moe_pull",
+        kernel=Kernel.builtin(kernel),
+    )
+    return exchange, [x, ids, [torch.ones(tokens, 2) for _ in x]]
+
+
+def rows_of_another_shape(world: World) -> None:
+    """They go into a slot that a slower rank's combine may still be reading."""
     for name in ("moe_dispatch", "moe_dispatch_small"):
-        kernel = Kernel.builtin(name)
-        exchange = Exchange(
-            world,
-            experts=experts,
-            hidden=64,
-            top_k=2,
-            max_tokens=tokens,
-            in_flight=1,
-            kernel=kernel,
-        )
-        sent = exchange.dispatch(x, ids, weights)
+        exchange, (x, *routing) = _exchange(world, name)
+        narrow = [(own[:, :32].contiguous(), own[:, :2].contiguous()) for own in x]
+        sent = exchange.dispatch(x, *routing)
         exchange.combine(sent.x, sent)
-        sent = exchange.dispatch(narrow, ids, weights)
-        exchange.combine([own.new_zeros(world.size, tokens, 64) for own in sent.x], sent)
+        sent = exchange.dispatch(narrow, *routing)
+        exchange.combine([own.new_zeros(world.size, *own.shape) for own in x], sent)
+
+
+def slot_put_to_other_use(world: World) -> None:
+    """As when its exchange is freed, while a slower rank may still be pulling from it."""
+    exchange, given = _exchange(world, "moe_pull")
+    sent = exchange.dispatch(*given)
+    exchange.combine(sent.x, sent)
+    rows = [own.view(-1).view(torch.uint8) for own in sent.x]
+    Kernel.builtin("touch")(world, rows, rows[0].nbytes, 0, threads=32)
 
 
 def teams_and_counters(world: World) -> None:
@@ -104,5 +118,6 @@ SCENARIOS: dict[Scenario, tuple[str, ...]] = {
     mixed_kernels: ("norm_staged",),
     escaped_words: ("helix_small",),
     rows_of_another_shape: ("moe_dispatch", "moe_dispatch_small"),
+    slot_put_to_other_use: ("moe_pull",),
     teams_and_counters: (),
 }

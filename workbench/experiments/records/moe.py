@@ -176,7 +176,11 @@ def _exchange_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
     return {"out": Expected(results, dtype, ulps, slack=slack, bounds=bounds)}
 
 
-def _round_trip(trial: Trial, kernel: Kernel | None = None) -> list[Setting]:
+def _stays_in_place(point: Point) -> bool:
+    return (point["layout"], point["wire"]) == ("by_rank", "native")
+
+
+def _round_trip(trial: Trial, kernel: Kernel | None = None, in_place: bool = True) -> list[Setting]:
     point, outputs, dtype = trial.point, trial.fresh_outputs(), trial.inputs["x"][0].dtype
     exchange = Exchange(
         trial.world,
@@ -185,6 +189,7 @@ def _round_trip(trial: Trial, kernel: Kernel | None = None) -> list[Setting]:
         dtype=dtype,
         in_flight=1,
         fp8=point["wire"] == "fp8",
+        in_place=in_place and _stays_in_place(point),
         kernel=kernel,
     )
     widened = None
@@ -215,7 +220,9 @@ def _exchange_floor(point: Point) -> float:
     copies = _copies(ranks, point["experts"], top_k, point["routing"])
     on_wire = 2 * copies * (ranks - 1) / ranks  # written and read
     narrow = 1 / getattr(torch, point["dtype"]).itemsize if point["wire"] == "fp8" else 1
-    if point["layout"] == "by_rank":  # dispatch lands in its output
+    if _stays_in_place(point):  # a row is written once at each rank, and read from there
+        rows = 1 + 2 * copies + 1
+    elif point["layout"] == "by_rank":  # dispatch lands in its output
         rows = 1 + copies * narrow + copies + on_wire + 1
     else:
         rows = 1 + (on_wire + top_k) * narrow + top_k + on_wire + 1
@@ -265,6 +272,13 @@ EXPERIMENTS = (
         floor_bytes=_exchange_floor,
         contenders=(
             Contender("workbench", _round_trip, tolerance=None, launches=True),
+            Contender(
+                "workbench/out-of-place",
+                partial(_round_trip, in_place=False),
+                tolerance=None,
+                launches=True,
+                by_default=False,
+            ),
             *flashinfer_moe.EXCHANGE,
         ),
         kernels=KERNELS,

@@ -22,7 +22,8 @@ from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.tensors import FLOATS, Tensors, like_input, require_choice, require_integer
 
 LAYOUTS = ("by_rank", "by_expert")
-KERNELS = ("moe_dispatch", "moe_dispatch_small", "moe_combine")
+_COMBINES = ("moe_combine", "moe_pull")
+KERNELS = ("moe_dispatch", "moe_dispatch_small", *_COMBINES)
 MAX_ROWS = 1 << 18  # ranks x max_tokens: a block keeps two bits for each in shared memory
 
 
@@ -31,7 +32,8 @@ class Exchange:
 
     Experts lie on the ranks in equal runs; if they do not divide, the last ranks have fewer.
     `in_flight` dispatches may await their combine at once. With `fp8`, dispatch turns tokens into
-    e4m3 with a float32 scale for every 128 values. `kernel` stands in for the one it is an edit of.
+    e4m3 with a float32 scale for every 128 values. With `in_place`, the experts write over
+    `sent.x`, where a large combine reads the rows. `kernel` stands in for the one it is an edit of.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Exchange:
         layout: str = "by_rank",
         in_flight: int = 2,
         fp8: bool = False,
+        in_place: bool = False,
         kernel: Kernel | None = None,
     ) -> None:
         self.group = require_group(group)
@@ -61,13 +64,16 @@ class Exchange:
             dtype,
             layout == "by_expert",
             bool(fp8),
+            bool(in_place),
         )
+        if in_place and (fp8 or sizes.by_expert):
+            raise InvalidArgument('in_place=True needs layout="by_rank", and no fp8.')
         fenced = config.wants_fences(share_of(group), sizes)
         self._sizes = sizes = sizes._replace(fenced=fenced)
         if sizes.most_value_bytes % 16:
             multiple = 16 if fp8 else 16 // dtype.itemsize
             raise InvalidArgument(f"hidden must be a multiple of {multiple}, not {hidden}.")
-        combines = edited(kernel, KERNELS) == "moe_combine"
+        combines = edited(kernel, KERNELS) in _COMBINES
         self._dispatch_kernel = None if combines else kernel
         self._combine_kernel = kernel if combines else None
         world = group.world

@@ -23,6 +23,7 @@ _DEPTH = 4  # kernels/moe/payload.cuh
 # Threads, depth, and the most blocks for a multiprocessor. With one peer a thread stores little.
 _SHAPES_OF_TWO = ((256, 1, 1), (256, 2, 1), (256, 4, 1), (256, 4, 2))
 _SHAPES_OF_MORE = ((128, 1, 1), (256, 1, 1), (256, 1, 2), (256, 2, 2), (256, 4, 2))
+_PULLED_PACKS = 1  # of a rank's tokens, for each thread that it has room for
 _FIXED_STEPS = 4  # up to here, a combine does not ask how many tokens there are
 
 
@@ -59,6 +60,7 @@ class Combine(NamedTuple):
     slot: str
     halves: int
     norm: torch.dtype | None  # that of the norm's weight, if the sums go through one
+    kernel: str | None = None  # if the caller has chosen
 
 
 def _small_grid(share: Share, problem: Dispatch) -> tuple[int, int, int] | None:
@@ -129,8 +131,36 @@ def choose_dispatch(share: Share, problem: Dispatch) -> Config:
     return config if small else replace(config, blocks=max(min(blocks, share.resident(config)), 1))
 
 
+def _pull(share: Share, problem: Combine) -> Config | None:
+    """For rows in place, where two waits for the peers take less time than copying the rows."""
+    sizes, slot, halves, norm, asked = problem
+    budget, packs = share.budget, sizes.row_bytes // 16
+    can_pull = sizes.in_place and halves == BOTH and norm is None
+    if asked == "moe_pull" and not can_pull:
+        raise NotForThisKernel("moe_pull needs in_place=True, no norm and no async_op.")
+    room = budget.multiprocessors * budget.threads
+    is_large = sizes.fenced and sizes.max_tokens * packs >= _PULLED_PACKS * room
+    if not can_pull or asked == "moe_combine" or not (asked or is_large):
+        return None
+    threads, depth = min(_THREADS, budget.threads), 8 // min(share.ranks, 8)  # as in the kernel
+    lanes = sizes.max_tokens * ceil_div(packs, 32 * depth) * 32
+    config = Config(
+        "moe_pull",
+        "the call asked for it" if asked else "copying the rows would cost more than a second wait",
+        min(ceil_div(min(lanes, 2 * room), threads), FLAG_COUNT // share.ranks),
+        threads,
+        defines={"T": sizes.dtype},
+        constants={"packs": packs},
+        shared_bytes=8 * sizes.chunks,
+        details=_describe(sizes, slot, halves),
+    )
+    return replace(config, blocks=max(min(config.blocks, share.resident(config)), 1))
+
+
 def choose_combine(share: Share, problem: Combine) -> Config:
-    sizes, slot, halves, norm = problem
+    if pull := _pull(share, problem):
+        return pull
+    sizes, slot, halves, norm, _ = problem
     budget, packs = share.budget, sizes.row_bytes // 16
     if norm is None:
         cluster, threads, depth = 1, min(_THREADS, budget.threads), 0

@@ -13,7 +13,7 @@ from workbench.moe.exchange.payload import payload, require_aligned, require_out
 from workbench.moe.exchange.slot import Area, Format, Slot
 from workbench.moe.gating import rows_like, token_rows
 from workbench.runtime import tensors
-from workbench.runtime.errors import ResourceExhausted
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.groups.group import Group
 from workbench.runtime.launch.config import planned
 from workbench.runtime.launch.kernel import Kernel
@@ -129,6 +129,13 @@ def combine(
     rows = slot.rows(wire, sizes.by_expert)
     y = tensors.per_rank(group, "expert_outputs", expert_outputs)
     tensors.require_like("expert_outputs", y, (*rows.x[0].shape[:-1], sizes.hidden), sizes.dtype)
+    if sizes.in_place and any(
+        own.data_ptr() != row.data_ptr() for own, row in zip(y, rows.x, strict=True)
+    ):
+        raise InvalidArgument(
+            "With in_place=True, expert_outputs must be sent.x itself. Under torch.compile that "
+            "is a copy, so leave in_place out there."
+        )
     given = out is not None or norm.residual_out is not None
     sums, norm, result = combined(
         group, sizes.hidden, sizes.dtype, list(tokens), out, norm, in_lists
@@ -177,15 +184,21 @@ def _combine(
 ) -> None:
     arguments, weight = {**named, **norm}, named["weight"]
     y = arguments.pop("expert_outputs")
-    problem = config.Combine(slot.sizes, slot.name, halves, weight and weight[0].dtype)
-    planned(group, config.choose_combine, problem, kernel).launch(
+    asked = kernel.original if kernel else None
+    problem = config.Combine(slot.sizes, slot.name, halves, weight and weight[0].dtype, asked)
+    plan = planned(group, config.choose_combine, problem, kernel)
+    both = {"targets": slot.targets, "tokens": [len(own) for own in named["out"]]}
+    if plan.operation == "moe_pull":
+        stride, first = slot.sizes.max_tokens * slot.sizes.row_bytes, slot.areas[Area.VALUES]
+        values = [first + rank * stride for rank in group.local_ranks]
+        return plan.launch(**both, out=named["out"], values=values, registered=slot.window)
+    plan.launch(
+        **both,
         **arguments,
         y=y if halves & SEND else None,
-        targets=slot.targets,
         chunks=slot.chunks,
         counts=slot.counts,
         places=slot.places,
         returns=slot.areas[Area.RETURNS],
-        tokens=[len(own) for own in named["out"]],
         registered=slot.window,
     )

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     dtype: torch.dtype
     by_expert: bool
     fp8: bool
+    in_place: bool = False  # the experts leave their outputs in the slot
     fenced: bool = False  # the combine's protocol, which a slot keeps for good
 
     @property
