@@ -113,6 +113,8 @@ def _choose(share: Share, problem: _Problem) -> Config:
     items = passes * ceil_div(problem.outputs, width * teams)
     # No block waits for another, so a rank may fill a GPU that it shares.
     filling = budget.multiprocessors * min(share.ranks, 8) * max(budget.threads // threads, 1)
+    # With long lines a second wave of blocks evens out the multiprocessors.
+    filling *= 2 if problem.inputs * problem.matrices.itemsize > 4096 else 1
     halves = [each for each in (problem.x, problem.matrices) if each.itemsize == 2]
     defines: dict[str, Define] = {"X": problem.x, "W": problem.matrices, "O": problem.out}
     defines |= {"T": next(iter(halves), torch.float16), "TILES": problem.tiles, "IN_FLIGHT": depth}
@@ -145,11 +147,9 @@ def _teams(problem: _Problem, most_warps: int) -> tuple[int, int, int]:
     if problem.matrices.itemsize == 1:
         split = 4 if line_bytes >= (2048 if is_single else 4096) else 1
         depth = 8 if is_single and line_bytes >= 4096 else 4
-    elif line_bytes > 4096:
+    elif line_bytes > 4096 or (is_single and line_bytes == 4096):
         split, depth = 4, 8 if problem.tiles <= 2 else 4
-    elif line_bytes == 4096:
-        split, depth = (4, 4) if is_single else (2, 8 if problem.tiles == 2 else 4)
     else:
-        split, depth = 2, 8 if is_single else 4
+        split, depth = 2, 4
     warps = min(4, most_warps)
     return min(split, warps), max(warps // split, 1), depth

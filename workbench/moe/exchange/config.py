@@ -23,7 +23,6 @@ _DEPTH = 4  # kernels/moe/payload.cuh
 # Threads, depth, and the most blocks for a multiprocessor. With one peer a thread stores little.
 _SHAPES_OF_TWO = ((256, 1, 1), (256, 2, 1), (256, 4, 1), (256, 4, 2))
 _SHAPES_OF_MORE = ((128, 1, 1), (256, 1, 1), (256, 1, 2), (256, 2, 2), (256, 4, 2))
-_PULLED_PACKS = 1  # of a rank's tokens, for each thread that it has room for
 _FIXED_STEPS = 4  # up to here, a combine does not ask how many tokens there are
 
 
@@ -139,15 +138,16 @@ def _pull(share: Share, problem: Combine) -> Config | None:
     if asked == "moe_pull" and not can_pull:
         raise NotForThisKernel("moe_pull needs in_place=True, no norm and no async_op.")
     room = budget.multiprocessors * budget.threads
-    is_large = sizes.fenced and sizes.max_tokens * packs >= _PULLED_PACKS * room
+    is_large = sizes.fenced and 2 * sizes.max_tokens * packs >= 3 * room
     if not can_pull or asked == "moe_combine" or not (asked or is_large):
         return None
     threads, depth = min(_THREADS, budget.threads), 8 // min(share.ranks, 8)  # as in the kernel
     lanes = sizes.max_tokens * ceil_div(packs, 32 * depth) * 32
+    most = room if lanes <= 4 * room else 2 * room  # the less leaves room for the next launch
     config = Config(
         "moe_pull",
         "the call asked for it" if asked else "copying the rows would cost more than a second wait",
-        min(ceil_div(min(lanes, 2 * room), threads), FLAG_COUNT // share.ranks),
+        min(ceil_div(min(lanes, most), threads), FLAG_COUNT // share.ranks),
         threads,
         defines={"T": sizes.dtype},
         constants={"packs": packs},
