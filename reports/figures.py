@@ -12,6 +12,7 @@ import workbench as wb
 from reports import measure
 from workbench.experiments.figures import geometric_mean
 from workbench.runtime.files import REFERENCE_RESULTS, write_text
+from workbench.view.balance_study import slowest_ranks
 from workbench.view.plots.peer_plot import speedups
 from workbench.view.plots.style import size_label
 
@@ -51,23 +52,16 @@ def render(folder: Path = REFERENCE_RESULTS) -> str:
         return speedups(pd.concat([mine, rows(name, f"{rival}.*")]), rival)
 
     def runs() -> list[dict[str, Any]]:
-        """The timed results, grouped by where and with which kernels they were measured."""
+        """The timed results, grouped by when and where they were measured."""
         names: dict[tuple[str, ...], list[str]] = {}
         for path in sorted([*folder.glob("*.json"), *folder.glob("tuning/*.json")]):
             results = table(name := path.relative_to(folder).with_suffix("").as_posix())
             made, first = results.attrs["environment"], results.iloc[0]
-            source = "" if "kernels" in made else made["kernel_source_hash"][:8]
-            torch = made["versions"]["torch"]
-            key = made["date"], first.device, first.topology, torch, source
+            key = made["date"], first.device, first.topology, made["versions"]["torch"]
             names.setdefault(key, []).append(name)
-        keys = "date", "device", "topology", "torch", "source"
+        keys = "date", "device", "topology", "torch"
         largest_first = sorted(names.items(), key=lambda item: -len(item[1]))
         return [dict(zip(keys, key, strict=True), names=own) for key, own in largest_first]
-
-    def unfinished() -> list[str]:
-        names = (name for area in measure.SWEEPS.values() for name in area)
-        counts = {name: [*map(len, measure.points_of(name, table(name)))] for name in names}
-        return [f"`{name}` has {has} of {of}" for name, (of, has) in counts.items() if has < of]
 
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -87,8 +81,8 @@ def render(folder: Path = REFERENCE_RESULTS) -> str:
         row=row,
         us=lambda *which, **point: significant(row(*which, **point).latency_us),
         lead=lead,
+        slowest_ranks=slowest_ranks,
         runs=runs(),
-        unfinished=unfinished(),
         against_sglang=measure.races(folder)[0].ratios,
         compare=lambda name: wb.compare(table("tuning/defaults"), table(f"tuning/{name}")),
         stored=lambda name: json.loads((folder / f"{name}.json").read_text()),

@@ -17,7 +17,6 @@ import yaml
 
 import workbench as wb
 from workbench.estimates import model_errors
-from workbench.experiments import find_experiment
 from workbench.formats.latency_table import read_latencies
 from workbench.runtime.files import REFERENCE_RESULTS, write_text
 from workbench.runtime.groups.tuning import using
@@ -26,8 +25,6 @@ from workbench.view.article import Article
 from workbench.view.plots.peer_plot import Race, headline_table, plot_against_peers
 
 SWEEPS = yaml.safe_load(Path(__file__).with_name("sweeps.yaml").read_text())
-
-_METHOD = {"experiment", "contenders", "streams", "samples", "calls", "mode"}
 
 
 @dataclass(frozen=True)
@@ -47,16 +44,6 @@ class Run:
 def sweep(name: str, options: dict[str, Any], run: Run) -> None:
     usual = {"experiment": name, "backend": "cuda", "mode": "in_context"}
     run.save(name, wb.sweep(**usual | options))
-
-
-def points_of(name: str, table: pd.DataFrame) -> tuple[set[Any], set[Any]]:
-    """Those that a sweep plans, and those that its result has."""
-    (options,) = (area[name] for area in SWEEPS.values() if name in area)
-    record = find_experiment(options.get("experiment", name), studies=True)
-    points = record.grid({key: value for key, value in options.items() if key not in _METHOD})
-    keys = [key for key in points[0] if key in table]
-    planned = {tuple(getattr(point[key], "name", point[key]) for key in keys) for point in points}
-    return planned, set(table[keys].itertuples(index=False, name=None))
 
 
 def races(folder: Path) -> list[Race]:

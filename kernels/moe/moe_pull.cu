@@ -58,5 +58,9 @@ __global__ void __launch_bounds__(256, 4)
       if (pack < packs) wb::write_pack(out + (long(token) * packs + pack), wb::to_pack(sums[d]));
   }
   wb::phase("barrier");
-  comm.barrier();  // the peers' reads come before whatever frees or overwrites our slot
+  // The peers' reads come before whatever frees or overwrites our slot. That is a later launch, so
+  // the end of this one does the acquiring.
+  comm.signal_peers();
+  for (int peer = threadIdx.x; peer < size; peer += blockDim.x)
+    if (peer != comm.rank()) comm.wait_for_flag<wb::Order::relaxed>(peer);
 }

@@ -61,7 +61,7 @@ def test_on_stored_gpu_runs_it_is_quiet_for_the_same_code_and_flags_a_planted_sl
     defaults, again, slowed, tuned = (
         wb.reference_results(f"tuning/{name}") for name in ("defaults", "again", "slowed", "tuned")
     )
-    assert len(defaults) >= 24
+    assert len(defaults) == 36
     assert (wb.compare(defaults, again).verdict != "inconclusive").mean() <= 1 / 20
     assert (wb.compare(defaults, slowed).verdict == "slower").mean() >= 0.9
 

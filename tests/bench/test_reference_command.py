@@ -2,10 +2,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from reports import figures, measure
+from reports import measure
 from workbench.experiments import find_experiment
 from workbench.formats.results import reference_results
 
+METHOD = {"experiment", "contenders", "streams", "samples", "calls", "mode"}
 SWEEPS = {name: options for area in measure.SWEEPS.values() for name, options in area.items()}
 
 
@@ -16,13 +17,13 @@ def command(*words):
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_a_stored_result_has_its_sweeps_points_or_the_figures_say_how_many(name):
+def test_a_stored_result_has_all_of_its_sweeps_points(name):
     options, stored = SWEEPS[name], reference_results(name)
     record = find_experiment(options.get("experiment", name), studies=True)
-    planned, found = measure.points_of(name, stored)
-    assert found <= planned
-    is_named = f"`{name}` has {len(found)} of {len(planned)}" in figures.PAGE.read_text()
-    assert is_named == (found != planned)
+    points = record.grid({key: value for key, value in options.items() if key not in METHOD})
+    keys = [key for key in points[0] if key in stored]
+    planned = {tuple(getattr(point[key], "name", point[key]) for key in keys) for point in points}
+    assert set(stored[keys].itertuples(index=False, name=None)) == planned
     known = {contender.name for contender in record.contenders}
     assert set(stored.contender) <= set(options.get("contenders", known)) <= known
 

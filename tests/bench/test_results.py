@@ -50,10 +50,10 @@ def test_other_files_get_a_message(tmp_path, text, message):
 def test_the_reference_covers_the_headline_grid():
     table = wb.reference_results("all_reduce_rmsnorm")
     assert table.correct.all() and set(table.topology) == {"shared-gpu"}
-    grid = {(ranks, 2**power) for ranks in (2, 4, 8) for power in range(11)}
+    grid = {(ranks, 2**power) for ranks in (2, 4, 8) for power in range(12)}
     for name in ("workbench", "flashinfer/oneshot"):
         rows = table[table.contender == name]
-        assert set(zip(rows.ranks, rows.tokens, strict=True)) >= grid
+        assert set(zip(rows.ranks, rows.tokens, strict=True)) == grid
         assert set(rows.streams) == {"per-rank"}
     assert {"flashinfer", "sglang"} <= table.attrs["environment"]["versions"].keys()
     assert set(table["mode"]) == {"in_context"}

@@ -15,7 +15,6 @@ from workbench.bench.sweep import sweep
 from workbench.experiments.studies.balance import COUNTED, LIVE, expert_time
 from workbench.formats.results import reference_results
 from workbench.runtime.errors import InvalidArgument
-from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.tensors import ceil_div, require_integer
 from workbench.view.article import parse_value
 from workbench.view.plots.style import counted, origin, where
@@ -177,11 +176,10 @@ class Study:
     def times_by_spare_slots(self, on_gpu: bool, source: str | None = None) -> pd.DataFrame:
         """For our plans with more and more slots, each named by its spare ones.
 
-        Without a GPU these are the stored results, if there are any.
+        Without a GPU these are the stored results.
         """
         if not on_gpu:
-            is_stored = (REFERENCE_RESULTS / "spare_slots.json").is_file()
-            return reference_results("spare_slots") if is_stored else pd.DataFrame()
+            return reference_results("spare_slots")
         loads = self.fit[:, self.typical_layer, None]
         plans = {
             str(each * self.ranks - self.experts): balance.plan(loads, self.ranks, each)[0]
