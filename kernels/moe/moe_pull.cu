@@ -1,6 +1,5 @@
 // MoE combine of rows that the experts left where the dispatch put them: each rank reads its
-// tokens' parts from its peers' slots, and adds them in rank order. It gives the bits of
-// moe_combine.cu.
+// tokens' parts from its peers' slots, and adds them in rank order, as moe_combine.cu does.
 //
 // No part is copied on the way, which in a large exchange is worth one more wait for the peers.
 #include "moe/slot.cuh"

@@ -285,7 +285,7 @@ EXPERIMENTS = (
         with_kernel=_round_trip,
         configurations=lambda trial: [{"algorithm": "unfenced"}, {"algorithm": "fenced"}],
         check_points=(
-            {"tokens": 37, "hidden": 64, "experts": 16, "top_k": 2},
+            {"tokens": 37, "hidden": 128, "experts": 16, "top_k": 2},  # enough to be pulled
             {"tokens": 4, "hidden": 320, "experts": 8, "top_k": 3, "layout": "by_expert"},
         ),
     ),
