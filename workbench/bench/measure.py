@@ -1,5 +1,6 @@
 """Checks and then times the contenders at one point."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ def measure(
     method: Method,
 ) -> list[Row]:
     """A row for each contender. One that cannot run here has `correct` None, and a `note`."""
+    _free_old_graphs(world)
     # The oracle may keep one process much longer than another.
     with world.processes.starting(), record.prepare(world, point) as prepared:
         trial = record.trial(world, point, seed, rtol=method.rtol, atol=method.atol)
@@ -73,6 +75,15 @@ def measure(
         if timing:
             _time(trial, timing, method)
         return rows
+
+
+def _free_old_graphs(world: World) -> None:
+    """torch keeps their memory until it runs out, and within a capture cannot free it even then."""
+    for device in {each for each in world.devices if each.type == "cuda"}:
+        total = torch.cuda.get_device_properties(device).total_memory
+        if torch.cuda.memory_reserved(device) > total / 4:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def _time(
