@@ -17,7 +17,7 @@ from workbench.runtime.jit.variant import Variant
 # Their algorithm follows from the message size, and their checks only use small ones.
 LARGE_ON_A_GPU = {
     "helix_all_to_all": [{"entries": 300, "dim": 64}],
-    "moe_exchange": [{"tokens": 129, "hidden": 64, "experts": 16, "top_k": 2}],
+    "moe_exchange": [{"tokens": 129, "hidden": 1024, "experts": 16, "top_k": 2}],
 }
 SHAPED_BY_TOKENS = {
     *("all_reduce", "all_reduce_rmsnorm", "reduce_scatter"),
