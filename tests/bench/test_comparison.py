@@ -69,9 +69,7 @@ def test_on_stored_gpu_runs_it_is_quiet_for_the_same_code_and_flags_a_planted_sl
     points = wb.compare(defaults, tuned).merge(search[["ranks", "tokens", "configuration"]])
     changed = points.configuration.map(bool)
     assert len(points) == len(defaults)
-    # A call of 2 µs moves by up to 7% between sweeps, so one flag in twenty is noise.
-    assert "faster" in set(points.verdict[changed])
-    assert (points.verdict == "slower").mean() <= 1 / 20
+    assert "faster" in (verdicts := set(points.verdict[changed])) and "slower" not in verdicts
     # Where the defaults stayed, both sweeps ran the same code.
     assert (points.verdict[~changed] != "inconclusive").mean() <= 1 / 20
 
