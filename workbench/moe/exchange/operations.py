@@ -187,7 +187,7 @@ def _combine(
     asked = kernel.original if kernel else None
     problem = config.Combine(slot.sizes, slot.name, halves, weight and weight[0].dtype, asked)
     plan = planned(group, config.choose_combine, problem, kernel)
-    both = {"targets": slot.targets, "tokens": [len(own) for own in named["out"]]}
+    both: dict[str, Any] = {"targets": slot.targets, "tokens": list(map(len, named["out"]))}
     if plan.operation == "moe_pull":
         stride, first = slot.sizes.max_tokens * slot.sizes.row_bytes, slot.areas[Area.VALUES]
         values = [first + rank * stride for rank in group.local_ranks]
