@@ -6,8 +6,8 @@ from reports import measure
 from workbench.experiments import find_experiment
 from workbench.formats.results import reference_results
 
-METHOD = {"experiment", "contenders", "streams", "samples", "calls", "mode"}
 SWEEPS = {name: options for area in measure.SWEEPS.values() for name, options in area.items()}
+METHOD = {"experiment", "contenders", "streams", "samples", "calls", "mode"}
 
 
 def command(*words):
@@ -17,13 +17,13 @@ def command(*words):
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_a_stored_result_has_all_of_its_sweeps_points(name):
+def test_each_sweep_has_the_points_of_its_stored_result(name):
     options, stored = SWEEPS[name], reference_results(name)
     record = find_experiment(options.get("experiment", name), studies=True)
     points = record.grid({key: value for key, value in options.items() if key not in METHOD})
     keys = [key for key in points[0] if key in stored]
     planned = {tuple(getattr(point[key], "name", point[key]) for key in keys) for point in points}
-    assert set(stored[keys].itertuples(index=False, name=None)) == planned
+    assert planned == set(stored[keys].itertuples(index=False, name=None))
     known = {contender.name for contender in record.contenders}
     assert set(stored.contender) <= set(options.get("contenders", known)) <= known
 

@@ -24,17 +24,11 @@ class _Merge(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint64 * 6), ("numbers", ctypes.c_int * 6))
 
 
-def _require_one_gpu(trial: Trial) -> None:
-    world, o = trial.world, trial.inputs["partial_o"]
-    if not 1 < world.size <= 8 or len(o) < world.size or len(set(world.devices)) > 1:
-        raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
-
-
 def _exchanges(trial: Trial) -> list[tuple[Callable[[], Any], dict[str, Any]]]:
     import tvm_ffi
 
     world, o, stats = trial.world, trial.inputs["partial_o"], trial.inputs["softmax_stats"]
-    _require_one_gpu(trial)
+    libraries.require_one_gpu(world)
     if len(o[0]) == 0 or trial.point.get("channels"):
         raise Unavailable("It needs entries, and its channels follow from its share of the GPU.")
     whole = torch.cuda.get_device_properties(world.devices[0]).multi_processor_count
@@ -104,7 +98,7 @@ def _exchange_then_merge(trial: Trial) -> list[Setting]:
 def _fused_merge(trial: Trial) -> list[Setting]:
     """It takes the statistics as one logarithm, which is worked out beforehand."""
     world, o = trial.world, trial.inputs["partial_o"]
-    _require_one_gpu(trial)
+    libraries.require_one_gpu(world)
     entries, ranks, dim = o[0].shape
     if entries == 0 or o[0].dtype != torch.bfloat16:
         raise Unavailable("Here it needs entries, in bfloat16.")

@@ -20,8 +20,7 @@ def _exchange(sentinel: bool, trial: Trial) -> list[Setting]:
 
     world, point, x = trial.world, trial.point, trial.inputs["x"]
     ranks, (tokens, hidden), top_k = world.size, x[0].shape, point["top_k"]
-    if not 1 < ranks <= 8 or len(x) < ranks or len(set(world.devices)) > 1:
-        raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
+    libraries.require_one_gpu(world)
     if (point["layout"], point["wire"]) != ("by_rank", "native") or point["experts"] % ranks:
         raise Unavailable("It has the by_rank layout only, and does not quantise.")
     if tokens == 0 or (sentinel and (x[0].dtype != torch.bfloat16 or hidden % 8)):

@@ -158,6 +158,11 @@ def ranks_on_a_gpu(world: World) -> int:
     return max(map(world.devices.count, world.devices))
 
 
+def require_one_gpu(world: World) -> None:
+    if not 1 < world.size <= 8 or ranks_on_a_gpu(world) < world.size:
+        raise Unavailable("Here it takes 2 to 8 ranks on one GPU: its workspace is one tensor.")
+
+
 def require_bfloat16_sum(trial: Trial) -> None:
     """All that our launchers of SGLang and vLLM are built for."""
     x = trial.inputs["x"]

@@ -1,7 +1,6 @@
 """A whole MoE layer with random weights, beside the time that reading those weights takes."""
 
 import copy
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -109,7 +108,6 @@ class _Case:
 
 @contextmanager
 def _prepare(world: World, point: Point) -> Iterator[_Case]:
-    gc.collect()  # the last point's layer, if a cycle holds it; two may not fit
     try:
         case = _Case(world, point)
     except torch.OutOfMemoryError as error:

@@ -59,7 +59,7 @@ class Combine(NamedTuple):
     slot: str
     halves: int
     norm: torch.dtype | None  # that of the norm's weight, if the sums go through one
-    kernel: str | None = None  # if the caller has chosen
+    kernel: str | None  # if the caller has chosen
 
 
 def _small_grid(share: Share, problem: Dispatch) -> tuple[int, int, int] | None:
@@ -143,7 +143,7 @@ def _pull(share: Share, problem: Combine) -> Config | None:
         return None
     threads, depth = min(_THREADS, budget.threads), 8 // min(share.ranks, 8)  # as in the kernel
     lanes = sizes.max_tokens * ceil_div(packs, 32 * depth) * 32
-    most = room if lanes <= 4 * room else 2 * room  # the less leaves room for the next launch
+    most = room if lanes <= 4 * room else 2 * room  # one `room` lets the next launch start early
     config = Config(
         "moe_pull",
         "the call asked for it" if asked else "copying the rows would cost more than a second wait",
