@@ -15,8 +15,7 @@ from workbench.runtime.backend.interface import Budget
 from workbench.runtime.backend.processes import Processes
 from workbench.runtime.groups import tuning
 from workbench.runtime.jit import builtin
-from workbench.runtime.launch.config import Share
-from workbench.runtime.launch.plan import LAUNCHED
+from workbench.runtime.launch.plan import LAUNCHED, Share
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FUSED, HIDDEN = "all_reduce_rmsnorm", 256  # on the emulator, all of its layouts share one build

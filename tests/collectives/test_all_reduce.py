@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.collectives.all_reduce import config, tiling
+from workbench.collectives.all_reduce import config
 from workbench.runtime.backend.interface import Budget
-from workbench.runtime.launch.config import Share
+from workbench.runtime.launch.plan import Share
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ALGORITHMS = ["oneshot", "twoshot"]
@@ -309,7 +309,7 @@ def test_bare_tensors_and_dlpack():
 
 def test_four_packs_a_thread(backend, monkeypatch):
     """The emulator's narrow blocks never choose this shape by themselves."""
-    monkeypatch.setattr(tiling, "for_rows", lambda name, *_: tiling.Layout(name, 4, 32, 1, 2))
+    monkeypatch.setattr(config, "for_rows", lambda name, *_: config.Layout(name, 4, 32, 1, 2))
     with wb.World(2, backend=backend) as world:
         check_both(world, draw(world, 5, 1000), "oneshot")
 

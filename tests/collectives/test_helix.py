@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.experiments.launches import recording
+from workbench.runtime.launch.plan import recording
 
 KEY = 0x7FA57FA4  # kernels/protocols/escape.cuh
 AWKWARD = torch.tensor([0, 1, -1, -(2**31), KEY, KEY + 1, KEY + 2, KEY - 1], dtype=torch.int32)

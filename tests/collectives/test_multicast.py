@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.experiments.launches import recording
-from workbench.runtime.jit.ptx import of_kernel
+from workbench.runtime.launch.plan import recording
 
 
 @pytest.mark.parametrize("experiment", ["all_reduce", "all_reduce_rmsnorm"])
@@ -76,7 +75,7 @@ ACCESSES = {
 def test_a_proxy_fence_parts_the_multicast_from_each_clearing(algorithm, multicast, expected):
     with wb.World(2, backend="cpu", multicast=multicast) as world, recording(world) as calls:
         wb.all_reduce(world, [torch.ones(8)] * 2, algorithm=algorithm)
-    ptx = of_kernel(calls[0].plan.variant, 2, specialised=True, timeline=False)
+    ptx = calls[0].plan.variant.ptx(2, specialised=True, timeline=False)
     pattern = "|".join(f"(?P<{name}>{text})" for name, text in ACCESSES.items())
     found = [match.lastgroup for match in re.finditer(pattern, ptx.read_text())]
     assert [name for name, _ in groupby(found)] == expected.split()

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.experiments.launches import recording
 from workbench.moe import reference
 from workbench.runtime.backend.interface import Budget
+from workbench.runtime.launch.plan import recording
 
 LAYOUTS = ["by_rank", "by_expert"]
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.balance import Balancer, Placement, Statistics, reference, route
-from workbench.experiments.launches import recording
 from workbench.moe import gate
 from workbench.moe import reference as moe_reference
 from workbench.runtime.backend.interface import Budget
+from workbench.runtime.launch.plan import recording
 
 RANKS = 2
 SHAPES = {  # experts, slots, and the gate's options

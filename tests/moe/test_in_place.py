@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.moe.test_exchange import apply_experts, batch, make, wanted
-from workbench.experiments.launches import recording
+from workbench.runtime.launch.plan import recording
 
 
 def over_their_inputs(exchange, sent):

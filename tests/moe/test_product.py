@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.experiments.launches import recording
 from workbench.moe import reference
 from workbench.moe.experts import Experts, activate, run_experts
 from workbench.moe.product import product
 from workbench.moe.weights import FP8, narrow
+from workbench.runtime.launch.plan import recording
 
 BF16 = torch.bfloat16
 SHAPE = wb.ModelShape(256, 8, 2, 128, 128)

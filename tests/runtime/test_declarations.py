@@ -14,7 +14,7 @@ from workbench.collectives.all_reduce import config
 from workbench.runtime.backend.interface import Budget
 from workbench.runtime.files import KERNELS
 from workbench.runtime.jit import aliases, builtin
-from workbench.runtime.launch.config import Share
+from workbench.runtime.launch.plan import Share
 
 SCALE = """
 __global__ void scale(const float* x, float* out, int count, wb::Constant<int> factor) {

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import workbench as wb
+from workbench.runtime.cpu.backend import host_program
 from workbench.runtime.cuda.compiler import build_cubin
 from workbench.runtime.jit import nvrtc
-from workbench.runtime.jit.ptx import of_host_thread, of_kernel
 from workbench.runtime.jit.source import read_kernel_file
 from workbench.runtime.jit.variant import Variant
 
@@ -20,7 +20,7 @@ def variant(text, **options):
 
 
 def ptx_of(made, specialised=True):
-    return of_kernel(made, made.ranks, specialised=specialised, timeline=False).read_text()
+    return made.ptx(made.ranks, specialised=specialised, timeline=False).read_text()
 
 
 LIBRARIES = """
@@ -149,7 +149,7 @@ def test_one_generic_build_serves_all_shapes():
     first = variant(SEND)
     second = replace(first, ranks=5, threads=64, constants=(("peer", 1),))
     generic, specialised = (
-        {of_kernel(made, made.ranks, specialised=flag, timeline=False) for made in (first, second)}
+        {made.ptx(made.ranks, specialised=flag, timeline=False) for made in (first, second)}
         for flag in (False, True)
     )
     assert (len(generic), len(specialised)) == (1, 2)
@@ -173,7 +173,7 @@ def test_lines_lead_from_a_verb_back_to_the_users_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["echo", "proxy", "weight_mover"])
 def test_a_host_thread_compiles_to_a_kernel(name):
     file = f"host/{name}.cpp"
-    ptx = of_host_thread(file, "#include <cstring>\n" + read_kernel_file(file)).read_text()
+    ptx = host_program(file, "#include <cstring>\n" + read_kernel_file(file)).module.ptx
     wanted = ".entry wb_host_thread(", "wb_next_step", "ld.acquire.sys", "st.release.sys", file
     assert all(part in ptx for part in wanted)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.experiments.launches import recording
+from workbench.runtime.launch.plan import recording
 
 pytest.importorskip("cupy", reason="the GPU backend needs cupy")
 from workbench.runtime.cuda import backend as cuda
@@ -44,11 +44,11 @@ def gpu(monkeypatch):
         state.packed = packed
 
     def launcher(variant, device, blocks, hosted, timeline, owner):
-        return driver.Launcher(None, variant, device, (blocks, hosted), hopper=True)
+        shape = cuda.Shape((blocks, 1, hosted), (variant.threads, 1, 1), pdl=True)
+        return driver.Launcher(driver.driver.CUfunction(99), "", shape)
 
     for owner, name, value in (
         (driver, "_launch_kernel", lambda: ctypes.cast(quick, ctypes.c_void_p).value),
-        (driver, "load_function", lambda *_: (driver.driver.CUfunction(99), None)),
         (driver, "order_after", lambda *streams: state.log.append(("order", *streams))),
         (driver, "capture_of", lambda stream: state.capturing),
         (driver.Launcher, "_attribute", lambda *_: 1 << 16),

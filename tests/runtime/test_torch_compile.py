@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import workbench as wb
-from workbench.experiments.launches import recording
+from workbench.runtime.launch.plan import recording
 
 
 @pytest.fixture

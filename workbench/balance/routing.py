@@ -14,10 +14,9 @@ from workbench.balance.statistics import Statistics
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.groups.group import Group
-from workbench.runtime.launch.config import Config, Share, planned
 from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.launch.operation import operation
-from workbench.runtime.launch.plan import Plan
+from workbench.runtime.launch.plan import Config, Plan, Share, planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, ceil_div, require_integer
 

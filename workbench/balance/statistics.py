@@ -11,9 +11,9 @@ from workbench.collectives.all_reduce.api import all_reduce
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group, require_group
-from workbench.runtime.launch.config import Config, Share, planned
 from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.launch.operation import operation
+from workbench.runtime.launch.plan import Config, Share, planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, ceil_div, require_integer
 

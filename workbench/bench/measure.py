@@ -14,10 +14,10 @@ from workbench.bench import floors
 from workbench.bench.timer import Timed, interleave
 from workbench.experiments.compare import Comparison, compare, worst
 from workbench.experiments.figures import latency_columns
-from workbench.experiments.launches import recording
 from workbench.experiments.record import Contender, Experiment, Point, Setting, Trial, Unavailable
 from workbench.runtime.errors import CollectiveTimeout, KernelFault, NotForThisKernel
 from workbench.runtime.jit.code_hash import code_hashes
+from workbench.runtime.launch.plan import recording
 from workbench.runtime.world import World
 
 Row = dict[str, Any]

@@ -5,12 +5,16 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from workbench.collectives.all_reduce.api import all_reduce
+from workbench.runtime.cpu.limits import Shape
+from workbench.runtime.errors import CompileError
+from workbench.runtime.jit import nvrtc
+from workbench.runtime.jit.source import Translation
 from workbench.runtime.world import World
 
 MODES = ("graph", "in_context", "cold", "eager")
@@ -18,6 +22,10 @@ _SAMPLE_US = 2000.0
 _CYCLES_PER_SECOND = 2e9  # more than any GPU has, so that a spin is never too short
 # In seconds. Launching a very long graph waits for the GPU, and would double it with each sample.
 _MOST_HEAD_START = 0.05
+_PLAIN = 'extern "C" __global__ void plain(float* x) { x[threadIdx.x] += 1; }'
+# A multiprocessor sets aside 1 KiB of shared memory for each block that it could hold. A kernel of
+# narrower blocks needs more than some others leave, and would wait for blocks that wait for it.
+_PLAIN_THREADS = 256
 
 
 @contextmanager
@@ -39,18 +47,28 @@ def _all_devices(world: World) -> Iterator[None]:
 
 def _plain_kernels(world: World, rank_streams: bool) -> Callable[[], None]:
     """Puts a small kernel that knows nothing of PDL on each stream that the ranks launch on."""
-    from workbench.runtime.cuda import plain  # which needs cupy
-
-    devices = world.devices
+    devices, backend = world.devices, world.backend
     indexes = range(len(devices)) if rank_streams else map(devices.index, dict.fromkeys(devices))
-    targets = {index: torch.zeros(plain.THREADS, device=devices[index]) for index in indexes}
+    targets = {index: torch.zeros(_PLAIN_THREADS, device=devices[index]) for index in indexes}
 
     def launch() -> None:
         for index, target in targets.items():
-            plain.launch(target, world.backend.stream_of(index).cuda_stream)
-        world.backend.note_plain_launches()
+            with torch.cuda.device(target.device):
+                stream, address = backend.stream_of(index).cuda_stream, target.data_ptr()
+                _plain(target.device.index).launch(stream, address.to_bytes(8, "little"))
+        backend.note_plain_launches()
 
     return launch
+
+
+@cache
+def _plain(gpu: int) -> Any:
+    from workbench.runtime.cuda import driver  # which needs cupy
+
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability(gpu))
+    cubin = nvrtc.build("plain", Translation("plain", _PLAIN, {}), target, CompileError)
+    shape = Shape((1, 1, 1), (_PLAIN_THREADS, 1, 1))
+    return driver.Launcher(driver.load_once(cubin, "plain", gpu), "plain", shape)
 
 
 class Timed:

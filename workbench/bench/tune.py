@@ -18,7 +18,6 @@ from workbench.bench.timer import Timed, interleave
 from workbench.experiments import all_experiments, find_experiment
 from workbench.experiments.compare import Comparison, worst
 from workbench.experiments.contenders import from_user
-from workbench.experiments.launches import recording
 from workbench.experiments.record import Experiment, Point, Setting, Trial
 from workbench.formats.results import keep_for_report
 from workbench.runtime.errors import (
@@ -32,6 +31,7 @@ from workbench.runtime.groups.tuning import Configuration, Entry, Key
 from workbench.runtime.jit.code_hash import code_hashes
 from workbench.runtime.jit.source import Source
 from workbench.runtime.launch.kernel import Kernel
+from workbench.runtime.launch.plan import recording
 from workbench.runtime.tensors import require_choice, require_integer
 from workbench.runtime.world import World
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.runtime.backend.interface import FLAG_COUNT
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div
 
 PACK_BYTES = 16

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jinja2
 import torch
 
-from workbench.experiments.launches import recording
 from workbench.experiments.record import FLOAT, RANKS
 from workbench.exporting import recipes
 from workbench.exporting.device_code import device_code
@@ -25,6 +24,7 @@ from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.files import KERNELS, digest, write_text
 from workbench.runtime.groups.group import require_group
 from workbench.runtime.launch.kernel import Kernel
+from workbench.runtime.launch.plan import recording
 from workbench.runtime.tensors import dtype_name, require_choice, require_integer
 from workbench.runtime.world import World, resolve_backend
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from workbench.experiments.launches import recording
 from workbench.exporting.recipes import Recipe
 from workbench.runtime.backend.call import Call, Window
 from workbench.runtime.backend.interface import HEADER_BYTES
 from workbench.runtime.errors import InternalError
 from workbench.runtime.jit.source import Parameter
 from workbench.runtime.jit.variant import Variant
+from workbench.runtime.launch.plan import recording
 from workbench.runtime.world import World
 
 _ALIGNMENT = 1024

@@ -7,7 +7,7 @@ import torch
 from workbench.balance.routing import Table
 from workbench.runtime.errors import Unimplemented
 from workbench.runtime.jit.source import Define
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div
 
 KERNELS = ("moe_gate", "moe_gate_route")

@@ -14,9 +14,9 @@ from workbench.moe.gate_config import KERNELS, Problem, Rule, choose
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group
-from workbench.runtime.launch.config import planned
 from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.launch.operation import operation
+from workbench.runtime.launch.plan import planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import FLOATS, Tensors, require_choice, require_integer
 

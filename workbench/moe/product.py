@@ -9,9 +9,9 @@ from torch import Tensor
 from workbench.runtime.groups.group import Group
 from workbench.runtime.jit.builtin import enum_in
 from workbench.runtime.jit.source import Define
-from workbench.runtime.launch.config import Config, Share, planned
 from workbench.runtime.launch.kernel import Kernel
 from workbench.runtime.launch.operation import operation
+from workbench.runtime.launch.plan import Config, Share, planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import ceil_div
 

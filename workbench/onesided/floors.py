@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench.runtime.groups.group import Group
 from workbench.runtime.host import HostThread, pinned
-from workbench.runtime.launch.config import Config, Share, planned
+from workbench.runtime.launch.plan import Config, Share, planned
 
 
 def _one_thread(share: Share, name: str) -> Config:

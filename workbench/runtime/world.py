@@ -14,8 +14,8 @@ import torch
 
 from workbench.runtime.backend.interface import Backend
 from workbench.runtime.backend.processes import Job, Processes
-from workbench.runtime.backend.traffic import Traffic
 from workbench.runtime.cpu.backend import CpuBackend
+from workbench.runtime.cpu.emulation import Traffic
 from workbench.runtime.cuda.compiler import require_gpu
 from workbench.runtime.errors import (
     InvalidArgument,

@@ -18,7 +18,7 @@ from workbench.experiments.record import Parameter
 from workbench.formats.nccl_log import read_nccl_tests
 from workbench.formats.parameters import parse_yaml, split_list
 from workbench.formats.results import reference_results
-from workbench.runtime.backend.traffic import Traffic
+from workbench.runtime.cpu.emulation import Traffic
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.world import World, resolve_backend

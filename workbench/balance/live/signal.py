@@ -8,8 +8,7 @@ from torch import Tensor
 from workbench.runtime import host
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group, require_group
-from workbench.runtime.launch.config import Config, Share, planned
-from workbench.runtime.launch.plan import Plan
+from workbench.runtime.launch.plan import Config, Plan, Share, planned
 from workbench.runtime.tensors import require_integer
 
 HOST_OWNS, SKIPS_STATISTICS, STOPPED = 1, 2, 1 << 63

@@ -13,10 +13,9 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, NotForThisKernel, Unimplemented
 from workbench.runtime.groups.group import Group
 from workbench.runtime.groups.registered import find_registration
-from workbench.runtime.launch.config import plan_of, planned, share_of
 from workbench.runtime.launch.kernel import Kernel, edited, require_edit_of
 from workbench.runtime.launch.operation import operation
-from workbench.runtime.launch.plan import Plan
+from workbench.runtime.launch.plan import Plan, plan_of, planned, share_of
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.quantized import Quantized, with_scales
 from workbench.runtime.tensors import FLOATS, Tensors

@@ -7,7 +7,7 @@ import torch
 from workbench.collectives.steps import PACK_BYTES, UNIT_BYTES, in_steps, is_streamed, ll_grid
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.jit.builtin import enum_in, words_of
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div, dtype_name
 
 OPS = words_of(enum_in("collectives/all_reduce/combine.cuh", "Op"))

@@ -17,10 +17,9 @@ from workbench.collectives.movement.api import all_to_all
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group, require_group
 from workbench.runtime.groups.registered import find_registration
-from workbench.runtime.launch.config import Config, plan_of, planned, share_of
 from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.launch.operation import operation
-from workbench.runtime.launch.plan import Plan
+from workbench.runtime.launch.plan import Config, Plan, plan_of, planned, share_of
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, like_input, output, require_choice, require_integer
 

@@ -14,7 +14,7 @@ from workbench.collectives.helix.fields import Layout
 from workbench.runtime.backend.interface import FLAG_COUNT
 from workbench.runtime.errors import NotForThisKernel, ResourceExhausted
 from workbench.runtime.jit.builtin import enum_in, words_of
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div, dtype_name
 
 STATS_KINDS = words_of(enum_in("collectives/helix/helix_softmax.cuh", "StatsKind"))

@@ -19,9 +19,9 @@ from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group, require_group
 from workbench.runtime.groups.registered import find_registration
-from workbench.runtime.launch.config import planned
 from workbench.runtime.launch.kernel import Kernel, edited
 from workbench.runtime.launch.operation import operation
+from workbench.runtime.launch.plan import planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors
 

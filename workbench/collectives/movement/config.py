@@ -7,7 +7,7 @@ from workbench.collectives import steps
 from workbench.collectives.steps import CHUNK_BYTES, PACK_BYTES, UNIT_BYTES
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.jit.builtin import enum_in
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div
 
 Pattern = enum_in("collectives/movement/routes.cuh", "Pattern")

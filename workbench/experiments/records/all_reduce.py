@@ -29,7 +29,7 @@ from workbench.experiments.record import (
     tensor_bytes,
 )
 from workbench.runtime.groups.tuning import Configuration
-from workbench.runtime.launch.config import share_of, variant_of
+from workbench.runtime.launch.plan import share_of, variant_of
 from workbench.runtime.world import World
 
 

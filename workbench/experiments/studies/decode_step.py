@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from workbench.experiments.compare import compare_rows, row_errors
-from workbench.experiments.launches import recording, replay
 from workbench.experiments.record import (
     RANKS,
     Beside,
@@ -24,6 +23,7 @@ from workbench.experiments.record import (
 from workbench.layers import Decoder
 from workbench.layers.model.decoder import MODES
 from workbench.layers.model.random_models import MODELS, random_model
+from workbench.runtime.launch.plan import recording, replay
 from workbench.runtime.world import World
 
 MODEL, MODE = Parameter("model", MODELS[0], MODELS), Parameter("parallel", MODES[0], MODES)

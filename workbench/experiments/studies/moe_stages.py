@@ -11,7 +11,6 @@ import torch
 
 from workbench.experiments.compare import compare_rows
 from workbench.experiments.figures import latency_columns
-from workbench.experiments.launches import recording, replay
 from workbench.experiments.record import (
     RANKS,
     TOKENS,
@@ -27,6 +26,7 @@ from workbench.models import ModelShape
 from workbench.moe import Layer, Weights, draw_routing, reference
 from workbench.moe.experts import run_experts
 from workbench.runtime.errors import ResourceExhausted
+from workbench.runtime.launch.plan import recording, replay
 from workbench.runtime.world import World
 
 STAGES = ("router and gate", "dispatch", "experts", "combine", "shared experts")

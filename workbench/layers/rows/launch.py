@@ -11,7 +11,7 @@ from workbench.runtime.errors import ResourceExhausted
 from workbench.runtime.groups.group import Group
 from workbench.runtime.jit import builtin
 from workbench.runtime.jit.builtin import enum_in
-from workbench.runtime.launch.config import Config, Share, planned
+from workbench.runtime.launch.plan import Config, Share, planned
 from workbench.runtime.tensors import ceil_div
 
 CHUNK, MAX_ITEMS = 8, 4  # kernels/layers/arrays.cuh

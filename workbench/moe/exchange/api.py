@@ -17,8 +17,8 @@ from workbench.moe.exchange.slot import Sizes, Slot
 from workbench.moe.gating import MAX_TOP_K
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.groups.group import Group, require_group
-from workbench.runtime.launch.config import share_of
 from workbench.runtime.launch.kernel import Kernel, edited
+from workbench.runtime.launch.plan import share_of
 from workbench.runtime.tensors import FLOATS, Tensors, like_input, require_choice, require_integer
 
 LAYOUTS = ("by_rank", "by_expert")

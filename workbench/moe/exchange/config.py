@@ -13,7 +13,7 @@ from workbench.runtime.backend.interface import FLAG_COUNT
 from workbench.runtime.errors import NotForThisKernel
 from workbench.runtime.jit.builtin import enum_in
 from workbench.runtime.jit.source import Define
-from workbench.runtime.launch.config import Config, Share
+from workbench.runtime.launch.plan import Config, Share
 from workbench.runtime.tensors import ceil_div, dtype_name
 
 SEND, RECEIVE, BOTH = enum_in("moe/slot.cuh", "Halves")

@@ -15,9 +15,9 @@ from workbench.moe.gating import rows_like, token_rows
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.groups.group import Group
-from workbench.runtime.launch.config import planned
 from workbench.runtime.launch.kernel import Kernel
 from workbench.runtime.launch.operation import operation
+from workbench.runtime.launch.plan import planned
 from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, like_input
 

@@ -5,8 +5,9 @@ import mmap
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import count
+from pathlib import Path
 
 import torch
 
@@ -14,15 +15,19 @@ from workbench.runtime.backend import shared_memory
 from workbench.runtime.backend.call import Call, Window
 from workbench.runtime.backend.interface import Backend, Budget, HostWork
 from workbench.runtime.backend.processes import Processes
-from workbench.runtime.cpu import limits, native, ptx_builds
+from workbench.runtime.cpu import limits, native
 from workbench.runtime.cpu.emulation import Emulation, Entry, tensor_ranges
-from workbench.runtime.cpu.program import Program
+from workbench.runtime.cpu.lines import SourceFiles
+from workbench.runtime.cpu.program import Module, Program
 from workbench.runtime.cpu.regions import range_of, ranges_of
 from workbench.runtime.cpu.symbols import QueuedCall, QueuedThread
-from workbench.runtime.errors import ResourceExhausted, WorkbenchError
-from workbench.runtime.jit.variant import GENERIC_ARGUMENTS, MAX_RANKS, Variant
+from workbench.runtime.errors import CompileError, ResourceExhausted, WorkbenchError
+from workbench.runtime.jit import nvrtc
+from workbench.runtime.jit.source import Translation, with_includes, without_needless_includes
+from workbench.runtime.jit.variant import EMULATED_TARGET, GENERIC_ARGUMENTS, MAX_RANKS, Variant
 
 _MULTICAST_ADDRESSES = count(4 << 56, 1 << 41)  # where no memory is
+_LOADED: dict[tuple[object, ...], Program] = {}
 
 
 class CpuBackend(Backend):
@@ -78,7 +83,7 @@ class CpuBackend(Backend):
     def start_thread(self, work: HostWork) -> Callable[[], None]:
         """It becomes a launch in every run, so the seed schedules it and the tracker sees it."""
         emulation = self.emulation
-        queued = QueuedThread(work, ptx_builds.host_thread(work.file, work.text), emulation.regions)
+        queued = QueuedThread(work, host_program(work.file, work.text), emulation.regions)
         words = (ctypes.c_uint64 * len(work.words))(*work.words)
         launch = native.launch(
             queued.program.handle,
@@ -172,8 +177,16 @@ class CpuBackend(Backend):
 
     def _program(self, variant: Variant, timeline: bool) -> Program:
         specialised = self.emulation.tracker is not None  # a check runs what a GPU would get
-        program = ptx_builds.kernel(variant, self._size, specialised=specialised, timeline=timeline)
-        return self.substitute(program)
+        source = variant.source
+        key: tuple[object, ...] = source.digest, source.file, source.first_line, timeline
+        key += variant.defines, variant.cluster
+        if specialised:
+            key += variant.constants, variant.ranks, variant.argument_words, self._size
+        if key not in _LOADED:
+            path = variant.ptx(self._size, specialised=specialised, timeline=timeline)
+            files = SourceFiles(source.files, {source.file: source.first_line})
+            _LOADED[key] = Module(path.read_text("utf-8"), files).program(f"wb_{source.name}")
+        return self.substitute(_LOADED[key])
 
     def explain_failure(self) -> str:
         return self.emulation.waits
@@ -190,3 +203,17 @@ class CpuBackend(Backend):
 
     def reset(self) -> None:
         self.emulation.reset()
+
+
+@cache
+def host_program(file: str, text: str) -> Program:
+    """A program of host/thread.h, as a kernel of one thread."""
+    macros = f"#define WB_ASSERTIONS 1\n#define WB_WORLD {MAX_RANKS}\n"
+    main, entry = f'{macros}#line 1 "{file}"\n{without_needless_includes(text)}', "wb_host_thread"
+    path = nvrtc.build(
+        Path(file).stem,
+        Translation(entry, main, headers := with_includes(main, {})),
+        EMULATED_TARGET,
+        lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
+    )
+    return Module(path.read_text("utf-8"), SourceFiles({file: text, **headers}, {})).program(entry)

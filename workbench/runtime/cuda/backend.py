@@ -15,6 +15,7 @@ from workbench.runtime.backend.call import Call, Window
 from workbench.runtime.backend.interface import MAX_RANK_STREAMS, Backend, Budget, HostWork
 from workbench.runtime.backend.processes import Processes
 from workbench.runtime.backend.shortcut import Condition, Shortcut
+from workbench.runtime.cpu.limits import Shape
 from workbench.runtime.cuda import crowding, driver, host_thread, symmetric
 from workbench.runtime.cuda.compiler import build_cubin
 from workbench.runtime.errors import CompileError, InvalidArgument, ResourceExhausted, Unimplemented
@@ -77,6 +78,7 @@ class CudaBackend(Backend):
         self.topology = "multi-gpu" if len(set(uuids)) == size > 1 else "shared-gpu"
         self._rank_streams: list[torch.cuda.Stream] = []
         self._forked = False
+        self._foreign: dict[Hashable, tuple[object, dict[Shape, driver.Launcher]]] = {}
         self._identity = object()  # a new world starts with new __device__ variables
         # Of ranks whose stream's last launch triggers early: that launch, or for another library's
         # whether it left room.
@@ -225,6 +227,18 @@ class CudaBackend(Backend):
     def reset(self) -> None:
         self.synchronize()
 
+    def foreign_launcher(
+        self, index: int, image: Callable[[], bytes], entry: str, shape: Shape, arguments: int
+    ) -> driver.Launcher:
+        """Each rank has a module of its own, and so its own __device__ variables."""
+        known = self._foreign
+        if (image, index) not in known:
+            known[image, index] = driver.load(image(), entry, self._indexes[index]), {}
+        kernel, launchers = known[image, index]
+        if shape not in launchers:
+            launchers[shape] = driver.Launcher(kernel, entry, shape, arguments)
+        return launchers[shape]
+
     def note_foreign_launches(self, left_room: bool) -> None:
         self._triggers = dict.fromkeys(range(len(self.devices)), left_room)
 
@@ -313,4 +327,6 @@ class CudaBackend(Backend):
         properties = self._gpus[gpu]
         architecture = 10 * properties.major + properties.minor
         cubin = build_cubin(variant, architecture, self._world_size, hosted, timeline)
-        return driver.Launcher(cubin, variant, gpu, (blocks, hosted), architecture >= 90, owner)
+        name, sizes = variant.source.name, ((variant.threads, 1, 1), (variant.cluster, 1, 1))
+        shape = Shape((blocks, 1, hosted), *sizes, variant.shared_bytes, pdl=architecture >= 90)
+        return driver.Launcher(driver.load_once(cubin, f"wb_{name}", gpu, owner), name, shape)

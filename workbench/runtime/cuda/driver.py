@@ -1,6 +1,7 @@
 """The few driver calls that cupy does not offer: cluster and PDL launches, and occupancy."""
 
 import ctypes
+import math
 import struct
 import weakref
 from collections.abc import Hashable
@@ -13,14 +14,16 @@ from cuda.bindings import driver
 from cupy.cuda import Device, function
 from torch import Tensor
 
+from workbench.runtime.cpu.limits import Shape
 from workbench.runtime.cuda.crowding import Footprint
-from workbench.runtime.errors import InternalError, InvalidArgument
-from workbench.runtime.jit.variant import Variant
+from workbench.runtime.errors import CompileError, InternalError, InvalidArgument
 from workbench.runtime.tensors import ceil_div
 
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _FUNCTION = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_REFUSALS = ("INVALID_VALUE", "OUT_OF_RESOURCES", "TOO_LARGE", "INVALID_CLUSTER_SIZE")
+_MODULES: list[object] = []  # never unloaded, since that waits for the device
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -29,16 +32,24 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-@cache
-def load_function(cubin: Path, entry: str, device: int, owner: Hashable) -> tuple[Any, object]:
-    """Each `owner` gets a module of its own, and so its own __device__ variables."""
+def load(image: bytes, entry: str, device: int) -> Any:
+    """A kernel of a cubin or of PTX, in a new module, and so with its own __device__ variables."""
     with Device(device):
-        module = function.Module()
-        module.load(cubin.read_bytes())
+        _MODULES.append(module := function.Module())
+        try:
+            module.load(image)
+        except RuntimeError as error:
+            raise CompileError(f"The driver does not load {entry}: {error}.") from None
         handle = driver.CUfunction(module.get_function(entry).ptr)
         # A lazy load, at the first launch, could wait for a kernel that waits for this one.
         checked(driver.cuFuncLoad(handle))
-    return handle, module
+    return handle
+
+
+@cache
+def load_once(cubin: Path, entry: str, device: int, owner: Hashable = None) -> Any:
+    """Each `owner` gets a module of its own."""
+    return load(cubin.read_bytes(), entry, device)
 
 
 @cache
@@ -58,73 +69,62 @@ class _LaunchConfig(ctypes.Structure):
 
 
 class Launcher:
-    """A kernel loaded on the current device, with all of a launch but its stream and arguments."""
+    """A loaded kernel with all of a launch but its stream and its `arguments` values.
 
-    def __init__(
-        self,
-        cubin: Path,
-        variant: Variant,
-        device: int,
-        grid: tuple[int, int],
-        hopper: bool,
-        owner: Hashable = None,
-    ) -> None:
-        self._function = load_function(cubin, f"wb_{variant.source.name}", device, owner)[0]
-        self._variant, self._cubin, self._device, self._blocks = variant, cubin, device, grid[0]
+    Its device must be the current one whenever it is used.
+    """
+
+    def __init__(self, kernel: Any, name: str, shape: Shape, arguments: int = 1) -> None:
+        self._function, self._name, self._shape = kernel, name, shape
         most = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
-        if variant.threads > most:
-            raise InvalidArgument(
-                f"{variant.source.name} allows {most} threads in a block, not {variant.threads}."
-            )
+        if shape.threads > most:
+            raise InvalidArgument(f"{name} allows {most} threads in a block, not {shape.threads}.")
         dynamic = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        if variant.shared_bytes > self._attribute(dynamic):
-            status = driver.cuFuncSetAttribute(self._function, dynamic, variant.shared_bytes)[0]
+        if shape.shared_bytes > self._attribute(dynamic):
+            status = driver.cuFuncSetAttribute(kernel, dynamic, shape.shared_bytes)[0]
             if status != _SUCCESS:
-                raise InvalidArgument(f"A block cannot have {variant.shared_bytes} shared bytes.")
+                raise InvalidArgument(f"A block cannot have {shape.shared_bytes} shared bytes.")
+        self._cluster = math.prod(shape.cluster)
+        if self._cluster > 8:
+            allowed = _FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            self._accepted(driver.cuFuncSetAttribute(kernel, allowed, 1))
 
-        attributes = []
-        if variant.cluster > 1:
-            cluster = driver.CUlaunchAttribute()
-            cluster.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            shape = cluster.value.clusterDim
-            shape.x, shape.y, shape.z = variant.cluster, 1, 1
-            attributes.append(cluster)
-        self._attributes_without_pdl = len(attributes)
-        if hopper:
-            pdl = driver.CUlaunchAttribute()
-            pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            pdl.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(pdl)
+        cooperative, cluster, pdl = (driver.CUlaunchAttribute() for _ in range(3))
+        cooperative.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        cluster.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        cooperative.value.cooperative = pdl.value.programmaticStreamSerializationAllowed = 1
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = shape.cluster
+        attributes = [cooperative] * shape.cooperative + [cluster] * (self._cluster > 1)
+        attributes += [pdl] * shape.pdl  # last, for launch_late to leave out
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid[0], 1, grid[1]
-        config.blockDimX, config.blockDimY, config.blockDimZ = variant.threads, 1, 1
-        config.sharedMemBytes = variant.shared_bytes
+        config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = shape.block
+        config.sharedMemBytes = shape.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
         self._stream = -1
-        self._pointers = (ctypes.c_char_p * 1)()
+        self._pointers = (ctypes.c_char_p * arguments)()
 
     @cached_property
     def footprint(self) -> Footprint:
-        variant, sharing = self._variant, _FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
-        stacked = checked(
-            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                self._function, variant.threads, variant.shared_bytes
-            )
-        )
-        resident = stacked * torch.cuda.get_device_properties(self._device).multi_processor_count
-        if variant.cluster > 1:
-            clusters = checked(driver.cuOccupancyMaxActiveClusters(self._function, self._config))
-            resident = clusters * variant.cluster
-        shared_bytes = self._attribute(sharing) + variant.shared_bytes
-        build = self._cubin, variant.threads
-        return Footprint(build, self._blocks, int(stacked), int(resident), shared_bytes)
+        kernel, shape = self._function, self._shape
+        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        stacked = self._accepted(occupancy(kernel, shape.threads, shape.shared_bytes))
+        resident = stacked * torch.cuda.get_device_properties(None).multi_processor_count
+        if self._cluster > 1:
+            clusters = self._accepted(driver.cuOccupancyMaxActiveClusters(kernel, self._config))
+            resident = clusters * self._cluster
+        static = self._attribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        build = int(kernel), shape.threads
+        return Footprint(build, shape.grid[0], stacked, resident, static + shape.shared_bytes)
 
-    def launch(self, stream: int, parameters: bytes) -> None:
+    def launch(self, stream: int, *values: bytes) -> None:
         if stream != self._stream:
             self._stream, self._config.hStream = stream, driver.CUstream(stream)
-        self._pointers[0] = parameters
+        self._pointers[:] = list(values)
         address = ctypes.addressof(self._pointers)
-        checked(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
+        self._accepted(driver.cuLaunchKernelEx(self._config, self._function, address, 0))
 
     def prepared(self, stream: int, parameters: bytes) -> tuple[bytes, tuple[object, ...]]:
         """The launch as a `Shortcut` has it, and what that points to."""
@@ -136,11 +136,17 @@ class Launcher:
 
     def launch_late(self, stream: int, parameters: bytes) -> None:
         """Without PDL: no block starts before the stream's earlier work has ended."""
-        count, self._config.numAttrs = self._config.numAttrs, self._attributes_without_pdl
+        count = self._config.numAttrs
+        self._config.numAttrs = count - self._shape.pdl
         try:
             self.launch(stream, parameters)
         finally:
             self._config.numAttrs = count
+
+    def _accepted(self, result: tuple[Any, ...]) -> Any:
+        if result[0] != _SUCCESS and result[0].name.endswith(_REFUSALS):
+            raise InvalidArgument(f"The GPU refuses this launch of {self._name}: {result[0].name}.")
+        return checked(result)
 
     def _attribute(self, which: Any) -> int:
         return int(checked(driver.cuFuncGetAttribute(which, self._function)))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from workbench.runtime.cpu import limits
@@ -217,21 +218,22 @@ class ForeignKernel(Kernel):
             backend.calls += 1
 
     def _run_on_gpus(self, world: WorldState, launches: list[_Launch], waits: bool) -> None:
-        from workbench.runtime.cuda.foreign import loaded
-
+        backend: Any = world.backend
         sharers = max(map(world.devices.count, world.devices))
         ready = []  # all are loaded before any runs, and waits
-        for index, (kernel, shape, _, _) in enumerate(launches):
-            ready.append(loaded(world, index, kernel.image, kernel.entry, shape))
+        for index, (kernel, shape, values, _) in enumerate(launches):
+            with torch.cuda.device(world.devices[index]):
+                loaded = kernel.image, kernel.entry, shape, len(values)
+                ready.append(launcher := backend.foreign_launcher(index, *loaded))
+                resident = launcher.footprint.resident
             if waits and kernel.may_wait:
                 successors = 2 if shape.pdl and sharers > 1 else 1
-                require_room(
-                    self.name, shape.blocks, sharers * successors, ready[-1].resident_blocks
-                )
+                require_room(self.name, shape.blocks, sharers * successors, resident)
         with world.rank_streams():
             for index, (launcher, launch) in enumerate(zip(ready, launches, strict=True)):
-                launcher.launch(world.backend.stream_of(index).cuda_stream, launch.values)
-        world.backend.note_foreign_launches(False)
+                with torch.cuda.device(world.devices[index]):
+                    launcher.launch(backend.stream_of(index).cuda_stream, *launch.values)
+        backend.note_foreign_launches(False)
 
     def __repr__(self) -> str:
         try:

@@ -39,7 +39,7 @@ class Group(Members):
     def __init__(self, world: WorldState, size: int, stride: int = 1) -> None:
         super().__init__(size, stride, world.ranks_here)
         self.world, self.devices = world, world.backend.devices
-        # Of repeated calls (launch/repeat.py). They end with any plan or workspace that they use.
+        # Of repeated calls (launch/operation.py). They end with any plan or workspace they use.
         self.repeats: dict[Hashable, Any] = {}
         self.shortcuts: dict[bytes, Shortcut] = {}
         self._workspaces: dict[str, Window] = {}

@@ -17,10 +17,10 @@ from torch.compiler import is_dynamo_compiling
 
 from workbench.runtime.backend.call import Window
 from workbench.runtime.backend.shortcut import Operand
-from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
-from workbench.runtime.groups.group import MAX_WORKSPACE_BYTES, Group, require_group
+from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.groups.group import Group, require_group
 from workbench.runtime.groups.registered import find_registration
-from workbench.runtime.jit import aliases, builtin, ptx
+from workbench.runtime.jit import aliases, builtin
 from workbench.runtime.jit.source import (
     C_TYPES,
     Define,
@@ -31,10 +31,8 @@ from workbench.runtime.jit.source import (
     takes_our_entry_point,
 )
 from workbench.runtime.jit.variant import Variant
-from workbench.runtime.launch.plan import Plan
+from workbench.runtime.launch.plan import Plan, settle
 from workbench.runtime.tensors import FLOAT_MAX, per_rank, require_choice, require_integer
-
-_MAX_BLOCKS = 1 << 20  # the epoch counts leaving blocks in 20 bits
 
 
 class Kernel(Operand):
@@ -157,7 +155,7 @@ class Kernel(Operand):
         guess = {"T": torch.float32} if typed and not self.parsed.declares("T") else {}
         defines = builtin.usual_defines(self.original) if self.original else guess
         fixed = tuple(sorted((defines | self._options["defines"]).items()))
-        ptx.of_kernel(Variant(self.parsed, fixed, (), 1, 32, 1, 0), 1, specialised=False)
+        Variant(self.parsed, fixed, (), 1, 32, 1, 0).ptx(1, specialised=False)
 
     def __call__(self, group: Group, /, *arguments: Any, **options: Any) -> None:
         if is_dynamo_compiling():
@@ -222,22 +220,9 @@ class Kernel(Operand):
         shared_bytes: int = 0,
         list_words: int = 0,
     ) -> Variant:
-        constants = {name: int(value) for name, value in (constants or {}).items()}
-        declared = [each.name for each in self.parsed.parameters if each.is_constant]
-        if wrong := constants.keys() ^ declared:
-            problem = "got no value for" if min(wrong) in declared else "has no constant"
-            listed = ", ".join(declared) or "none"
-            raise InvalidArgument(f"{self.name} {problem} `{min(wrong)}`; it has {listed}.")
-        return Variant(
-            self.parsed,
-            tuple(sorted((defines or {}).items())),
-            tuple(sorted(constants.items())),
-            group.size,
-            threads,
-            cluster,
-            shared_bytes,
-            list_words,
-        )
+        """One build of it, for `plan`."""
+        built_with = defines or {}, constants or {}, shared_bytes, list_words
+        return Variant.of(self.parsed, group.size, threads, cluster, *built_with)
 
     def plan(
         self,
@@ -251,38 +236,7 @@ class Kernel(Operand):
         details: str = "",
     ) -> Plan:
         """Settle a launch. Ranks that disagree on `operation`, `details` or grid get an error."""
-        operation = operation or self.name
-        if blocks % variant.cluster:
-            raise InvalidArgument(f"{blocks} blocks do not make clusters of {variant.cluster}.")
-        if workspace_bytes > MAX_WORKSPACE_BYTES:
-            raise ResourceExhausted(
-                f"{operation} needs a buffer of {workspace_bytes // 2} bytes, and the limit is "
-                f"{MAX_WORKSPACE_BYTES // 2}. Send the message in pieces."
-            )
-        if self.parsed.context != "alone" and not group.world.maps_memory:
-            raise Unimplemented(f"{operation} needs ranks that can map each other's memory.")
-        resident = min(group.resident_blocks(variant), _MAX_BLOCKS)
-        if self.parsed.context != "alone" and blocks > resident:
-            raise ResourceExhausted(
-                f"{operation}: blocks that wait for each other must all be resident, and each "
-                f"rank has room for {resident} of {variant.threads} threads, not {blocks}."
-            )
-        details = f"{details}{', ' if details else ''}{blocks} blocks of {variant.threads} threads"
-        if group.size != group.world.size:
-            details += f", in groups of {group.size} (ranks count within the group)"
-        original = self.original
-        ours = original is not None and self.parsed.digest == builtin.source(original).digest
-        return Plan(
-            group,
-            operation,
-            group.world.failures.signature(operation, details),
-            variant,
-            blocks,
-            workspace_bytes,
-            len(group.world.groups),
-            # What a user's kernel leaves in its workspace can upset no other kernel.
-            workspace_name if ours else self.parsed.digest,
-        )
+        return settle(group, variant, blocks, workspace_bytes, workspace_name, operation, details)
 
     @cached_property
     def _as_foreign(self) -> Kernel:

@@ -1,19 +1,79 @@
-"""Binds a launch's arguments to its kernel's parameters, and hands it to the backend."""
+"""From a problem to its launch: a `Config` is chosen, compiled into a `Plan`, and given arguments.
 
+A chooser is a function from a `Share` and a problem to a `Config`. It sees no group or tensor,
+and changes nothing. Each choice that is planned goes to the `workbench` logger, as a debug line.
+"""
+
+import logging
 import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from workbench.runtime.backend.call import Call, Settled, Window
-from workbench.runtime.errors import InvalidArgument
-from workbench.runtime.groups.group import Group
+from workbench.runtime.backend.interface import Budget
+from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from workbench.runtime.groups.group import MAX_WORKSPACE_BYTES, Group
+from workbench.runtime.groups.state import WorldState
+from workbench.runtime.groups.tuning import Configuration
+from workbench.runtime.jit import builtin
+from workbench.runtime.jit.source import Define, Source
+from workbench.runtime.jit.variant import Variant
 
-LAUNCHED: ContextVar[list[Call] | None] = ContextVar("launched", default=None)  # see repeat.py
-ONLY_PLANNING = ContextVar("only planning", default=False)  # launches are noted, and not made
+Problem = TypeVar("Problem", bound=Hashable)
+LAUNCHED: ContextVar[list[Call] | None] = ContextVar("launched", default=None)  # see recording
+_ONLY_PLANNING = ContextVar("only planning", default=False)
+_MAX_BLOCKS = 1 << 20  # the epoch counts leaving blocks in 20 bits
+_LOG = logging.getLogger("workbench")
+
+
+@dataclass(frozen=True)
+class Config:
+    kernel: str  # the built-in one
+    rule: str  # why this one, and this grid
+    blocks: int
+    threads: int
+    cluster: int = 1
+    defines: Mapping[str, Define] = field(default_factory=dict)
+    constants: Mapping[str, int] = field(default_factory=dict)  # its wb::Constant arguments
+    numbers: Mapping[str, Any] = field(default_factory=dict)  # others that follow from the choice
+    shared_bytes: int = 0
+    list_words: int = 0  # room for the items of its wb::List arguments
+    workspace: str = ""
+    workspace_bytes: int = 0
+    details: str = ""  # of the call; ranks that disagree on these get an error
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}, {self.blocks} blocks of {self.threads} threads in clusters of "
+            f"{self.cluster}, {self.shared_bytes} bytes of shared memory and "
+            f"{self.workspace_bytes} of workspace: {self.rule}"
+        )
+
+
+class Share(NamedTuple):
+    """All that a chooser may know of where it runs."""
+
+    ranks: int
+    budget: Budget
+    staging_bytes: int  # the most that fenced steps may use
+    multicast: bool = False
+    processes: int = 1
+    # How many blocks a rank has room for. With several processes, all must ask alike.
+    resident: Callable[[Config], int] = lambda config: 1 << 20
+    tuned: Callable[..., Configuration] = lambda operation, size, **shape: {}
+
+
+class Edit(Hashable, Protocol):
+    """A user's `Kernel`, which stands in for the built-in one that it is an edit of."""
+
+    parsed: Source
 
 
 @dataclass(eq=False)
@@ -69,7 +129,7 @@ class Plan(Settled):
         world = self.group.world
         if (launched := LAUNCHED.get()) is not None:
             launched.append(call)
-            if ONLY_PLANNING.get():
+            if _ONLY_PLANNING.get():
                 return
         increment_version(call.written)  # so that autograd refuses what it had saved of them
         world.backend.submit(call)
@@ -90,3 +150,98 @@ class Plan(Settled):
         else:
             return {name: given[name] for name in names}
         raise InvalidArgument(f"{self.variant.source.name}({', '.join(names)}) {problem}.")
+
+
+def planned(
+    group: Group,
+    choose: Callable[[Share, Problem], Config],
+    problem: Problem,
+    edit: Edit | None = None,
+    operation: str = "",
+) -> Plan:
+    """The plan for what `choose` makes of `problem`. The group remembers it."""
+    return group.planned(
+        (choose, problem, edit, operation),
+        lambda: plan_of(group, choose(share_of(group, edit), problem), edit, operation),
+    )
+
+
+def share_of(group: Group, edit: Edit | None = None) -> Share:
+    return Share(
+        group.size,
+        group.budget(),
+        group.staging_bytes(),
+        group.multicasts,
+        group.world.processes.size,
+        lambda config: group.resident_blocks(variant_of(group, config, edit)),
+        partial(group.world.tuning.choose, group),
+    )
+
+
+def variant_of(group: Group, config: Config, edit: Edit | None = None) -> Variant:
+    is_edited = edit and builtin.original_of(edit.parsed) == config.kernel
+    source = edit.parsed if edit and is_edited else builtin.source(config.kernel)
+    built_with = config.defines, config.constants, config.shared_bytes, config.list_words
+    return Variant.of(source, group.size, config.threads, config.cluster, *built_with)
+
+
+def plan_of(group: Group, config: Config, edit: Edit | None = None, operation: str = "") -> Plan:
+    variant, workspace = variant_of(group, config, edit), (config.workspace_bytes, config.workspace)
+    plan = settle(group, variant, config.blocks, *workspace, operation, config.details)
+    plan.numbers = dict(config.numbers)
+    _LOG.debug("%s: %s", plan.operation, config)
+    return plan
+
+
+def settle(
+    group: Group,
+    variant: Variant,
+    blocks: int,
+    workspace_bytes: int,
+    workspace: str,
+    operation: str,
+    details: str,
+) -> Plan:
+    """Compile it, and refuse a launch that cannot run."""
+    world, source, operation = group.world, variant.source, operation or variant.source.name
+    if blocks % variant.cluster:
+        raise InvalidArgument(f"{blocks} blocks do not make clusters of {variant.cluster}.")
+    if workspace_bytes > MAX_WORKSPACE_BYTES:
+        raise ResourceExhausted(
+            f"{operation} needs a buffer of {workspace_bytes // 2} bytes, and the limit is "
+            f"{MAX_WORKSPACE_BYTES // 2}. Send the message in pieces."
+        )
+    if source.context != "alone" and not world.maps_memory:
+        raise Unimplemented(f"{operation} needs ranks that can map each other's memory.")
+    resident = min(group.resident_blocks(variant), _MAX_BLOCKS)
+    if source.context != "alone" and blocks > resident:
+        raise ResourceExhausted(
+            f"{operation}: blocks that wait for each other must all be resident, and each "
+            f"rank has room for {resident} of {variant.threads} threads, not {blocks}."
+        )
+    details = f"{details}{', ' if details else ''}{blocks} blocks of {variant.threads} threads"
+    if group.size != world.size:
+        details += f", in groups of {group.size} (ranks count within the group)"
+    original = builtin.original_of(source)
+    if original is None or source.digest != builtin.source(original).digest:
+        workspace = source.digest  # what a user's kernel leaves there can upset no other kernel
+    signature, sharers = world.failures.signature(operation, details), len(world.groups)
+    return Plan(group, operation, signature, variant, blocks, workspace_bytes, sharers, workspace)
+
+
+@contextmanager
+def recording(world: WorldState, launch: bool = True) -> Iterator[list[Call]]:
+    """Yields the world's launches in the block. Without `launch` they are noted, and not made."""
+    calls: list[Call] = []
+    token, planning = LAUNCHED.set(calls), _ONLY_PLANNING.set(not launch)
+    try:
+        yield calls
+    finally:
+        LAUNCHED.reset(token)
+        _ONLY_PLANNING.reset(planning)
+        calls[:] = [call for call in calls if call.failures == world.failures.address]
+
+
+def replay(world: WorldState, calls: list[Call]) -> None:
+    for call in calls:
+        world.backend.submit(call)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from workbench.checks.verdict import Verdict
 from workbench.estimates.predict import ESTIMATE
-from workbench.runtime.backend.traffic import Traffic
+from workbench.runtime.cpu.emulation import Traffic
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.timeline import Timeline
 from workbench.view.estimate_plots import plot_estimates

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.patches import Patch
 
 from workbench.checks.verdict import Verdict
-from workbench.runtime.backend.traffic import Traffic
+from workbench.runtime.cpu.emulation import Traffic
 from workbench.runtime.cpu.findings.events import END
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.timeline import Timeline
