@@ -25,7 +25,7 @@ from workbench.runtime.world import World, resolve_backend
 from workbench.view.panels.panel import Panel, explore
 from workbench.view.plots.peer_plot import PEERS, release_of, speedups
 from workbench.view.plots.rank_plots import plot_traffic
-from workbench.view.plots.style import Plot, counted, origin, size_label, where
+from workbench.view.plots.style import Plot, counted, measured_on, size_label, source
 from workbench.view.plots.sweep_plot import plot_sweep
 
 _MAIN = ("workbench", "workbench/registered", "nccl", "torch-symmetric-memory", "torch")
@@ -127,11 +127,8 @@ class Article:
         else:
             with self.world() as world:
                 table = sweep(experiment, world=world, **arguments)
-        return self.kept(
-            table,
-            experiment,
-            [each.name for each in find_experiment(experiment).contenders if each.tolerance],
-        )
+        peers = [each.name for each in find_experiment(experiment).contenders if each.tolerance]
+        return self.kept(table, experiment, peers)
 
     def kept(self, table: pd.DataFrame, experiment: str, peers: Sequence[str] = ()) -> pd.DataFrame:
         """`table`, if it is right. A wrong result is an error, unless it is a peer's."""
@@ -183,9 +180,7 @@ class Article:
         for name in experiments:
             own = [each.name for each in find_experiment(name).contenders]
             tables.append(self.sweep(name, contenders=[each for each in own if each in _MAIN]))
-        table = pd.concat(tables, ignore_index=True)
-        table.attrs = tables[0].attrs
-        return table
+        return joined(tables)
 
     def who_sends_what(self, calls: Mapping[str, tuple[str, Any]], **point: Any) -> Plot:
         """Draws each (experiment, contender) from one small call on the emulator."""
@@ -199,6 +194,13 @@ class Article:
                 contender.settings(record.trial(world, at))[0].run()
                 counted[title] = copy.deepcopy(world.traffic)
         return plot_traffic(counted)
+
+
+def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One table, with the first one's environment."""
+    table = pd.concat(tables, ignore_index=True)
+    table.attrs = tables[0].attrs
+    return table
 
 
 def if_timed(show: Callable[..., Any], table: pd.DataFrame, *arguments: Any) -> Any:
@@ -222,11 +224,8 @@ def beside_log(table: pd.DataFrame, path: object) -> Plot:
     else:
         log = read_nccl_tests(Path(str(path)))
         ours = table[table.experiment.isin(log.experiment)]
-        ours = (
-            ours[ours.ranks.isin(log.ranks)]
-            if ours.ranks.isin(log.ranks).any()
-            else ours[ours.ranks == ours.ranks.max()]
-        )
+        alike = ours.ranks.isin(log.ranks)
+        ours = ours[alike if alike.any() else ours.ranks == ours.ranks.max()]
     both = pd.concat([ours[ours.contender == "workbench"], log], ignore_index=True)
     # One panel: dtype and operation hardly change a collective's time.
     both = both.drop(columns=["dtype", "op", "root", "mode", "hidden"], errors="ignore")
@@ -239,7 +238,7 @@ def correctness(table: pd.DataFrame) -> Markdown:
     names = ", ".join(f"`{name}`" for name in table.experiment.unique())
     lines = [
         f"**{table.correct.sum()} of {len(table)}** results of {names} agree with the oracle "
-        f"({where(table.device.iloc[0], table.topology.iloc[0])})."
+        f"({measured_on(table)})."
     ]
     for name, rows in table[~table.correct].groupby("contender"):
         lines.append(f"`{name}` is wrong at {len(rows)} points, and gets no time there.")
@@ -251,7 +250,7 @@ def correctness(table: pd.DataFrame) -> Markdown:
 
 def findings(table: pd.DataFrame) -> Markdown:
     """What the timings say, in sentences."""
-    lines = [f"{origin(table)}.{table.attrs.get('caveat', '')}\n"]
+    lines = [f"{source(table)}\n"]
     for experiment, rows in table.groupby("experiment", sort=False):
         timed = rows[rows["bytes"] > 0].dropna(subset="latency_us")
         timed = timed[timed.ranks == timed.ranks.max()].sort_values("bytes")

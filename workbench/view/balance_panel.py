@@ -3,12 +3,10 @@
 from functools import cache
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.runtime.tensors import ceil_div
 from workbench.view.balance_plots import rank_loads
 from workbench.view.balance_study import Study, plans_for
-from workbench.view.panels.frame import Frame
+from workbench.view.panels.frame import Frame, control
 
 _RANKS = (2, 3, 4, 8, 16, 32, 64, 144, 320)
 
@@ -17,20 +15,10 @@ class PlannerPanel(Frame):
     def __init__(self, study: Study) -> None:
         self._study, self._cached = study, cache(self._plot)
         spare = study.slots_per_rank - ceil_div(study.experts, study.ranks)
-        choices = {
-            "ranks": (sorted({*_RANKS, study.ranks}), study.ranks),
-            "spare": (sorted({*range(9), spare}), spare),
-            "layer": (study.layer_ids, study.layer_ids[0]),
-        }
         controls = {
-            name: widgets.SelectionSlider(
-                options=list(options),
-                value=value,
-                description="spare slots each" if name == "spare" else name,
-                continuous_update=False,
-                style={"description_width": "110px"},
-            )
-            for name, (options, value) in choices.items()
+            "ranks": control("ranks", sorted({*_RANKS, study.ranks}), study.ranks),
+            "spare": control("spare slots each", sorted({*range(9), spare}), spare),
+            "layer": control("layer", study.layer_ids, study.layer_ids[0]),
         }
         super().__init__(controls)
 

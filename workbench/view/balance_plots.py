@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from workbench.balance import Placement
 from workbench.balance.planning.policy import Replay
 from workbench.view.balance_study import GREEDY, NONE, OURS, Study, slowest_ranks
-from workbench.view.plots.style import Plot, counted, log_y, tidy
+from workbench.view.plots.style import Plot, counted, log_y
 
 _COLOURS = {NONE: "#8a8a8a", GREEDY: "#ef8a17", OURS: "#0b5cad"}
 _STRATEGIES = {"fixed": "#8a8a8a", "live": _COLOURS[OURS], "live greedy": _COLOURS[GREEDY]}
@@ -32,7 +32,6 @@ def slots(loads: list[int], placements: dict[str, Placement]) -> Plot:
             heights[rank] += height
         axes.axhline(heights.mean(), color="k", linewidth=1, linestyle="--", zorder=0)
         axes.set(title=name, xlabel="rank", xticks=range(placement.ranks))
-        tidy(axes)
     grid[0].set_ylabel("tokens")
     figure.caption(
         "A made-up layer. A step lasts as long as the tallest stack; dashes mark the mean."
@@ -52,6 +51,7 @@ def heat_map(study: Study) -> Plot:
     ticks = range(0, len(loads), -(-len(loads) // 8))
     axes.set_yticks(ticks, [str(study.layer_ids[tick]) for tick in ticks])
     axes.set(xlabel="expert", ylabel="layer")
+    axes.grid(False)
     figure.caption(f"{study.source}; the first {study.judged} workload.")
     return figure
 
@@ -96,7 +96,6 @@ def spare_slots(table: pd.DataFrame) -> Plot:
         axes.set_title(f"{counted(f'{tokens:,}', 'token')} a rank", fontsize=10)
         axes.set_xlabel("spare slots")
         axes.margins(y=0.1)
-        tidy(axes)
     grid[0].set_ylabel("slowest rank's experts (µs)")
     figure.caption(_of_expert_times(table))
     return figure
@@ -116,7 +115,6 @@ def _bars(axes: Axes, name: str, heights: np.ndarray, worst: str) -> None:
     axes.set_title(f"{name}: {worst.format(heights.max())}", fontsize=10)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_xlabel("rank")
-    tidy(axes)
 
 
 def imbalance_curves(study: Study) -> Plot:
@@ -129,7 +127,7 @@ def imbalance_curves(study: Study) -> Plot:
             axes.set_xscale("log")
             axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set_xticks(table.index, map(str, table.index))
-        _imbalance_axis(axes)
+        log_y(axes)
     spare.set(xlabel="spare slots", ylabel=_IMBALANCE, title="over a whole run")
     batch.set(xlabel="tokens of a rank (top-8)", title="in one step")
     batch.legend(frameon=False)
@@ -144,14 +142,9 @@ def drift(study: Study, replay: Replay) -> Plot:
         base, _, shares = name.partition(", ")
         label = f"{name}: mean {values.mean():.3f}, {replay.moves[name].mean():.0f} moves a window"
         axes.plot(values, "--" if shares else "-", color=_STRATEGIES[base], label=label)
-    _imbalance_axis(axes)
+    log_y(axes)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="window", ylabel=_IMBALANCE)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.side_legend()
     figure.caption(f"{study.caption} Replayed on the host, for a sample of the layers.")
     return figure
-
-
-def _imbalance_axis(axes: Axes) -> None:
-    log_y(axes)
-    tidy(axes)

@@ -17,7 +17,7 @@ from workbench.formats.results import reference_results
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import ceil_div, require_integer
 from workbench.view.article import parse_value
-from workbench.view.plots.style import counted, origin, where
+from workbench.view.plots.style import counted, measured_on, origin
 
 NONE, GREEDY, OURS = "no balancing", "greedy", "workbench"
 _SYNTHETIC_SHAPE = 6, 6, 256
@@ -229,7 +229,7 @@ def cost_findings(steps: pd.DataFrame) -> Markdown:
         return f"{added.min():.1f} to {added.max():.1f} µs"
 
     return Markdown(
-        f"Stored results ({where(steps.device.iloc[0], steps.topology.iloc[0])}): at "
+        f"Stored results ({measured_on(steps)}): at "
         f"{steps.tokens.min()} to {steps.tokens.max()} tokens a rank, statistics and routing add "
         f"**{span(COUNTED)}** to a layer's step. With the two signals, the live balancer adds "
         f"{span(LIVE)}."

@@ -17,10 +17,9 @@ from workbench.layers.model.random_models import random_model
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.runtime.world import World
 from workbench.view.article import Article, parse_value
-from workbench.view.layer_study import source
 from workbench.view.panels.call_panel import CallPanel
 from workbench.view.plots.rank_plots import plot_traffic
-from workbench.view.plots.style import Plot, counted, tidy, where
+from workbench.view.plots.style import Plot, counted, measured_on, source
 
 _COLOURS = {
     "workbench/tensor": "#0b5cad",
@@ -40,9 +39,9 @@ class DecodeStudy:
         self._modes = MODE.parse_all(parse_value(parallel))
 
     def who_sends_what(self) -> Plot | Markdown:
-        return (
-            self.plot_traffic(str(self._models[0]), 4) if find_spec("transformers") else _NO_MODELS
-        )
+        if not find_spec("transformers"):
+            return _NO_MODELS
+        return self.plot_traffic(str(self._models[0]), 4)
 
     def plot_traffic(self, model: str, ranks: int) -> Plot:
         """One step of four requests through a small model, on the emulator."""
@@ -69,7 +68,7 @@ class DecodeStudy:
         self._checked, ratios = table, 2 * table.error_ratio  # twice its error is allowed
         return Markdown(
             f"**All {len(table)}** steps give the logits of transformers "
-            f"({where(table.device.iloc[0], table.topology.iloc[0])}). Their error is "
+            f"({measured_on(table)}). Their error is "
             f"{ratios.min():.2f}x to {ratios.max():.2f}x its own."
         )
 
@@ -92,7 +91,7 @@ class DecodeStudy:
             bottom.set_xlabel("ranks")
         grid[0, 0].set_ylabel("step (µs): compute is pale")
         grid[1, 0].set_ylabel("communication alone (µs)")
-        _legend(figure)
+        figure.side_legend()
         figure.caption(source(table))
         return figure
 
@@ -113,7 +112,6 @@ class DecodeStudy:
         axes.bar_label(bars, labels, label_type="center", fontsize=9)
         axes.set_xlabel("step (µs): compute is pale")
         axes.set_title(f"{_title(rows)}, {counted(ranks, 'rank')}", fontsize=10)
-        tidy(axes)
         figure.caption(source(table))
         return figure
 
@@ -146,12 +144,6 @@ def _title(rows: pd.DataFrame) -> str:
     return f"{first.model}: {first.layers} layers, {first.requests} x {first.length} tokens"
 
 
-def _legend(figure: Plot) -> None:
-    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    named = {label: bar for each in pairs for bar, label in each}
-    figure.legend(named.values(), named, loc="outside right center", frameon=False)
-
-
 def _bars(axes: Axes, rows: pd.DataFrame, column: str, whole: str | None = None) -> None:
     """What `column` leaves of `whole` is pale."""
     ranks = sorted(set(rows.ranks))
@@ -165,4 +157,3 @@ def _bars(axes: Axes, rows: pd.DataFrame, column: str, whole: str | None = None)
             rest = own[whole] - own[column]
             axes.bar(at, rest, width, bottom=own[column], color=colour, alpha=0.3)
     axes.set_xticks(range(len(ranks)), ranks)
-    tidy(axes)

@@ -1,31 +1,21 @@
 """The cost model's estimates, its fit and its errors."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from workbench.estimates.fabric import Fabric
 from workbench.estimates.predict import MAX_VALIDATED_RANKS, crossovers, varied_beside_size
 from workbench.runtime.errors import ResourceExhausted
 from workbench.runtime.tensors import require_choice
-from workbench.view.plots.style import Plot, colours, literal, size_label, tidy
+from workbench.view.plots.style import Plot, band, colours, literal, log_y, size_label
 from workbench.view.plots.sweep_plot import METRICS, size_axis
 
 _MAX_PANELS = 24
 _UNVALIDATED = f"Past {MAX_VALIDATED_RANKS} GPUs it is unvalidated."
-
-
-def _log_times(axes: Axes) -> None:
-    axes.set_yscale("log")
-    low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _line_names(table: pd.DataFrame) -> list[str]:
@@ -48,11 +38,8 @@ def plot_estimates(table: pd.DataFrame, metric: str | None = None) -> Plot:
     panels = list(table.assign(contender=labels).groupby(keys))
     if not 0 < len(panels) <= _MAX_PANELS:
         raise ResourceExhausted(f"That is {len(panels)} panels; select 1 to {_MAX_PANELS}.")
-    columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
     legend_inches = max(1.6, 0.6 + 0.07 * max(map(len, labels)))
-    figure = Plot(max(3.7 * columns, 6.5) + legend_inches, 2.9 * rows + 1.1)
-    grid = figure.subplots(rows, columns, squeeze=False, sharey=True).flatten()
+    figure, grid = Plot.of_panels(len(panels), f"estimated {METRICS[metric]}", legend_inches)
     # An algorithm has the colour of our kernel for it.
     named = {
         name: f"workbench/{name}" if name in ("oneshot", "twoshot") else name for name in labels
@@ -64,20 +51,14 @@ def plot_estimates(table: pd.DataFrame, metric: str | None = None) -> Plot:
             marker = "o" if len(line) < 3 else ""
             axes.plot(line["bytes"], line[metric], color=colour, marker=marker, label=literal(name))
             if metric != "wire_bytes":
-                band = line[metric] / (1 + line.error_p90), line[metric] * (1 + line.error_p90)
-                axes.fill_between(line["bytes"], *band, color=colour, alpha=0.15, linewidth=0)
+                factor = 1 + line.error_p90
+                band(axes, line["bytes"], line[metric] / factor, line[metric] * factor, colour)
         title = ", ".join([*map(str, values[:-1]), f"{values[-1]} ranks"])
         axes.set_title(literal(title + " (unvalidated)" * (not panel.validated.any())), fontsize=10)
         size_axis(axes, panel["bytes"])
-        tidy(axes)
     if metric in ("latency_us", "wire_bytes"):
-        _log_times(grid[0])
-    for axes in grid[::columns]:
-        axes.set_ylabel(f"estimated {METRICS[metric]}")
-    for unused in grid[len(panels) :]:
-        unused.remove()
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
+        log_y(grid[0])
+    figure.side_legend([line for axes in grid for line in axes.lines])
     figure.suptitle(literal(f"Estimate: {', '.join(table.experiment.unique())}"), fontsize=11)
     figure.caption(
         f"A model's estimate for {' | '.join(table.device.unique())}; nothing here was measured. "
@@ -99,10 +80,9 @@ def plot_fit(fabric: Fabric) -> Plot:
         (line,) = axes.plot(rows["bytes"], rows.estimate_us, label=f"{ranks} ranks")
         axes.plot(rows["bytes"], rows.latency_us, "o", color=line.get_color(), markersize=3.5)
     size_axis(axes, fabric.measured["bytes"])
-    _log_times(axes)
+    log_y(axes)
     axes.set_ylabel(METRICS["latency_us"])
     axes.legend(frameon=False)
-    tidy(axes)
     figure.caption(f"Dots are the data, and lines the model's estimates for {fabric.name}.")
     return figure
 
@@ -121,7 +101,6 @@ def plot_errors(summary: Mapping[str, Any]) -> Plot:
         axes.set_title(literal(f"{name} ({group['rows']} rows)"), fontsize=10)
         axes.legend(frameon=False, fontsize=9, loc="upper right")
         size_axis(axes, by_size["bytes"])
-        tidy(axes)
     grid[0].set_ylim(0, 1.3 * grid[0].get_ylim()[1])
     grid[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     grid[0].set_ylabel("median error of the estimate")
@@ -137,8 +116,7 @@ def plot_crossovers(fabric: Fabric) -> Plot:
     figure = Plot(8, 4)
     axes = figure.subplots()
     ranks, top = table.ranks, table["bytes"].replace(np.inf, np.nan).max() * 8
-    band = table.low_bytes, table.high_bytes.clip(upper=top)
-    axes.fill_between(ranks, *band, color="#0b5cad", alpha=0.15, linewidth=0)
+    band(axes, ranks, table.low_bytes, table.high_bytes.clip(upper=top), "#0b5cad")
     axes.plot(ranks, table["bytes"], color="#0b5cad")
     axes.axvspan(MAX_VALIDATED_RANKS, ranks.max(), color="k", alpha=0.05, linewidth=0)
     for x, y, text in ((0.04, 0.06, "one-shot wins"), (0.7, 0.75, "two-shot wins")):
@@ -150,7 +128,6 @@ def plot_crossovers(fabric: Fabric) -> Plot:
     axes.set_xticks(ticks := [3, 4, 8, 16, 32, 72], map(str, ticks))
     axes.minorticks_off()
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
-    tidy(axes)
     figure.caption(
         f"A model's estimate for {fabric.name}. In the band the two differ by less than its median "
         f"error, {fabric.accuracy.median:.0%}. At 2 ranks one-shot always wins. {_UNVALIDATED}"

@@ -4,7 +4,7 @@ import pandas as pd
 
 from workbench.collectives.helix.api import max_channels
 from workbench.view.article import Article
-from workbench.view.plots.style import Plot, counted, log_y, provenance, tidy
+from workbench.view.plots.style import Plot, counted, log_x, log_y, provenance
 
 
 def sweep_channels(run: Article) -> pd.DataFrame:
@@ -20,22 +20,15 @@ def plot_channels(table: pd.DataFrame) -> Plot:
     grid = figure.subplots(1, 2)
     for axes, metric in zip(grid, ("latency_us", "busbw"), strict=True):
         for entries, rows in table[table.entries > 0].groupby("entries"):
-            given, chosen = (
-                rows[rows.channels > 0].sort_values("channels"),
-                rows[rows.channels == 0],
-            )
+            given = rows[rows.channels > 0].sort_values("channels")
             (line,) = axes.plot(given.channels, given[metric], "o-", ms=4, label=f"{entries:,}")
-            for value in chosen[metric]:
+            for value in rows[rows.channels == 0][metric]:
                 axes.axhline(value, color=line.get_color(), linestyle=":", linewidth=1)
-        axes.set_xscale("log", base=2)
-        axes.set(xlabel="channels")
-        axes.xaxis.set_major_formatter("{x:g}")
+        log_x(axes, "channels")
         log_y(axes)
-        tidy(axes)
     grid[0].set_ylabel("latency (µs)")
     grid[1].set_ylabel("bus bandwidth (GB/s)")
-    handles = grid[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside right center", frameon=False, title="entries")
+    figure.side_legend(title="entries")
     figure.suptitle(
         f"helix_all_to_all, {counted(table.ranks.iloc[0], 'rank')}, dim {table.dim.iloc[0]}",
         fontsize=11,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from IPython.display import Markdown
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from workbench.experiments import find_experiment
 from workbench.experiments.record import TOKENS
@@ -15,9 +15,9 @@ from workbench.experiments.records.layers import EXPERIMENTS
 from workbench.formats.results import reference_results
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.tensors import ceil_div, require_choice, require_integer
-from workbench.view.article import Article
+from workbench.view.article import Article, joined
 from workbench.view.panels.call_panel import CallPanel
-from workbench.view.plots.style import Plot, origin, tidy
+from workbench.view.plots.style import Plot, band, log_x, log_y, source
 
 DECODE_TOKENS = 128  # and fewer
 _COLOURS = {"workbench": "#0b5cad", "torch.compile": "#ef8a17", "torch": "#8a8a8a"}
@@ -30,15 +30,11 @@ _IN_A_LAYER = {
 }
 
 
-def source(table: pd.DataFrame) -> str:
-    return f"{origin(table)}.{table.attrs.get('caveat', '')}"
-
-
 class LayerStudy:
     def __init__(self, run: Article, compiled: bool) -> None:
         require_choice("compiled", compiled, (False, True))
-        self._run, self._measured = run, None
-        self._stored: pd.DataFrame | None = None
+        self._run = run
+        self._timings: pd.DataFrame | None = None
         self._contenders = [name for name in _COLOURS if compiled or name != "torch.compile"]
 
     def sweep(self) -> pd.DataFrame:
@@ -46,30 +42,20 @@ class LayerStudy:
         for record in EXPERIMENTS:
             more = {"scales": ["token", "group"]} if record.name == "quantize" else {}
             tables.append(self._run.sweep(record.name, contenders=self._contenders, **more))
-        table = pd.concat(tables, ignore_index=True)
-        table.attrs = tables[0].attrs
-        if table.latency_us.notna().any():
-            self._measured = table
-        else:
-            self._stored = self._run.timings(table)
+        self._timings = self._run.timings(table := joined(tables))
         return table
 
     @property
     def timings(self) -> pd.DataFrame:
         """Those of this run, or without a GPU the stored ones."""
-        if self._measured is not None:
-            return self._measured
-        return stored_timings() if self._stored is None else self._stored
+        return stored_timings() if self._timings is None else self._timings
 
     def plot_latency(self) -> Plot:
         def draw(axes: Axes, rows: pd.DataFrame) -> None:
             _lines(axes, rows, rows.latency_us, rows.latency_p10_us, rows.latency_p90_us)
             floor = rows.groupby("tokens").copy_floor_us.min()
             axes.plot(floor.index, floor, "k--", lw=1, label="copy floor")
-            axes.set_yscale("log")
-            axes.yaxis.set_major_locator(LogLocator(numticks=99))
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(NullFormatter())
+            log_y(axes)
 
         return self._grid(draw, "latency (µs)")
 
@@ -98,18 +84,15 @@ class LayerStudy:
         figure = Plot(8, 3.6)
         axes, places = figure.subplots(), np.arange(len(_IN_A_LAYER))
         for index, (name, costs) in enumerate(known.items()):
-            at, label = (
-                places + (index - (len(known) - 1) / 2) * 0.27,
-                f"{name}: {sum(costs):.1f} µs",
-            )
+            at = places + (index - (len(known) - 1) / 2) * 0.27
+            label = f"{name}: {sum(costs):.1f} µs"
             bars = axes.bar(at, costs, 0.25, color=_COLOURS[name], label=label)
             axes.bar_label(bars, fmt="%.1f", fontsize=8)
         axes.set_xticks(places, [f"{n} x {name}" for name, (n, *_) in _IN_A_LAYER.items()])
         axes.set(
             ylabel="µs", title=f"One rank of {ranks} in a layer of Llama 3 8B, {tokens} tokens"
         )
-        figure.legend(loc="outside right center", frameon=False, fontsize=9)
-        tidy(axes)
+        figure.side_legend()
         figure.caption(f"An estimate, interpolated by input size. {source(table)}")
         return figure
 
@@ -118,23 +101,15 @@ class LayerStudy:
         return CallPanel("study.plot_layer", self.plot_layer, **controls)
 
     def _grid(self, draw: Any, label: str) -> Plot:
-        table, figure = self.timings, Plot(12, 6.6)
-        grid = figure.subplots(2, 3, sharex=True, sharey=True)
-        for axes, (title, rows) in zip(grid.flat, _kernels(table), strict=True):
+        kernels = list(_kernels(table := self.timings))
+        figure, grid = Plot.of_panels(len(kernels), label)
+        for axes, (title, rows) in zip(grid, kernels, strict=True):
             draw(axes, rows)
             axes.set_title(title, fontsize=10)
-            axes.set_xscale("log", base=2)
+            log_x(axes, "tokens")
             sizes = rows.tokens.unique()
             axes.set_xticks(sizes[:: ceil_div(len(sizes), 6)])
-            axes.xaxis.set_major_formatter("{x:g}")
-            tidy(axes)
-        for axes in grid[-1]:
-            axes.set_xlabel("tokens")
-        for axes in grid[:, 0]:
-            axes.set_ylabel(label)
-        figure.legend(
-            *grid[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
-        )
+        figure.side_legend()
         first = _one_shape(table).iloc[0]
         figure.suptitle(f"{first['dtype']}, hidden {first.hidden}", fontsize=11)
         figure.caption(f"{source(table)} Median, with the 10th to 90th percentile as a band.")
@@ -142,9 +117,7 @@ class LayerStudy:
 
 
 def stored_timings() -> pd.DataFrame:
-    table = pd.concat([reference_results(each.name) for each in EXPERIMENTS], ignore_index=True)
-    table.attrs["stored"] = True
-    return table
+    return joined([reference_results(each.name) for each in EXPERIMENTS])
 
 
 def _layer_costs(table: pd.DataFrame, contender: str, ranks: int, tokens: int) -> list[float]:
@@ -179,10 +152,10 @@ def _lines(axes: Axes, rows: pd.DataFrame, *figures: pd.Series) -> None:
         if (own := rows.contender == name).any():
             # A size that it was not timed at leaves a gap.
             sizes = rows.tokens.unique()
-            middle, *band = (x[own].set_axis(rows.tokens[own]).reindex(sizes) for x in figures)
+            middle, low, high = (x[own].set_axis(rows.tokens[own]).reindex(sizes) for x in figures)
             width = 2.5 if name == "workbench" else 1.3
             axes.plot(sizes, middle, "o-", color=colour, label=name, lw=width, ms=4)
-            axes.fill_between(sizes, *band, color=colour, alpha=0.2, linewidth=0)
+            band(axes, sizes, low, high, colour)
 
 
 def _findings(table: pd.DataFrame) -> str:

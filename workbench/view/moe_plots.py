@@ -14,18 +14,18 @@ from workbench.experiments.records.moe import ROUTING
 from workbench.experiments.studies.moe_stages import STAGES, narrowed
 from workbench.models import ModelShape
 from workbench.moe import Exchange, draw_routing
-from workbench.runtime.tensors import ceil_div
 from workbench.runtime.world import World
 from workbench.view.article import parse_value
 from workbench.view.plots.style import (
     Plot,
+    band,
     colours,
     counted,
     line_look,
     literal,
+    log_x,
     log_y,
     provenance,
-    tidy,
     where,
 )
 
@@ -68,6 +68,7 @@ def plot_token_traffic(world: World, model: Any, routings: Sequence[Any], tokens
         counts = np.array([own.tolist() for own in sent.send_counts])
         exchange.combine(sent.x, sent)
         image = axes.imshow(counts / tokens, vmin=0, vmax=1, cmap="Blues")
+        axes.grid(False)
         copies = counts.sum() / (tokens * world.size)
         axes.set_title(f"{_routing_name(routing)}\n{copies:.1f} ranks a token", fontsize=10)
         ticks = range(0, world.size, max(world.size // 8, 1))
@@ -97,8 +98,7 @@ def plot_stages(table: pd.DataFrame) -> Plot:
     axes.bar_label(bars, [f" {total:,.0f}" for total in left], fontsize=9)
     axes.set(xlabel="time (µs)", xlim=(0, 1.08 * left.max()))
     axes.invert_yaxis()
-    tidy(axes)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.side_legend()
     figure.suptitle(literal(f"One MoE layer of {table.model.iloc[0]}, bfloat16"), fontsize=11)
     figure.caption(
         f"{provenance(table)} Medians. Dispatch and combine run on all ranks, and the other "
@@ -123,12 +123,9 @@ def stage_findings(table: pd.DataFrame) -> Markdown:
 def plot_layer(table: pd.DataFrame) -> Plot:
     """The whole layer's time as a multiple of its weight floor, for each model and its weights."""
     panels = table.groupby(["model", "weights"])
-    columns = min(len(panels), 3)
-    height = ceil_div(len(panels), columns)
-    figure = Plot(max(3.6 * columns, 6) + 1.3, 2.7 * height + 1)
+    figure, grid = Plot.of_panels(len(panels), "time / weight floor", 1.3, sharey=False)
     palette = colours(list(table.contender.unique()))
-    for place, ((model, kind), rows) in enumerate(panels, 1):
-        axes = figure.add_subplot(height, columns, place)
+    for axes, ((model, kind), rows) in zip(grid, panels, strict=True):
         ratios = rows.assign(ratio=rows.latency_us / rows.weight_floor_us).pivot_table(
             "ratio", ["ranks", "tokens"], "contender", sort=False
         )
@@ -138,10 +135,8 @@ def plot_layer(table: pd.DataFrame) -> Plot:
         axes.axhline(1, color="k", linewidth=1, linestyle="--")
         axes.set_xticks(places + 0.4 - width / 2, [f"{r} x {t}" for r, t in ratios.index], size=8)
         axes.set_title(literal(f"{model}, {kind}"), fontsize=10)
-        axes.set(xlabel="ranks x tokens", ylabel="time / weight floor")
-        tidy(axes)
-    bars = {each.get_label(): each for axes in figure.axes for each in axes.containers}
-    figure.legend(handles=list(bars.values()), loc="outside right center", frameon=False)
+        axes.set_xlabel("ranks x tokens")
+    figure.side_legend()
     figure.caption(
         f"{provenance(table)} The dashed floor is the time to read the weights that a batch uses."
     )
@@ -156,17 +151,14 @@ def plot_skew(table: pd.DataFrame) -> Plot:
     for place, (routing, unsorted) in enumerate(ours.groupby("routing", sort=False)):
         rows, look = unsorted.sort_values("tokens"), line_look(place, f"C{place}")
         axes.plot(rows.tokens, rows.latency_us, label=_routing_name(routing), **look)
-        band = rows.latency_p10_us, rows.latency_p90_us
-        axes.fill_between(rows.tokens, *band, color=look["color"], alpha=0.2, linewidth=0)
-    axes.set_xscale("log", base=2)
-    axes.set(xlabel="tokens a rank", ylabel="dispatch plus combine (µs)")
-    axes.xaxis.set_major_formatter("{x:g}")
+        band(axes, rows.tokens, rows.latency_p10_us, rows.latency_p90_us, look["color"])
+    log_x(axes, "tokens a rank")
+    axes.set_ylabel("dispatch plus combine (µs)")
     log_y(axes)
     axes.legend(frameon=False, title="routing")
     axes.set_title(
         f"{counted(ours.ranks.iloc[0], 'rank')}, hidden {ours.hidden.iloc[0]}", fontsize=11
     )
-    tidy(axes)
     figure.caption(f"{provenance(table)} Median, with the 10th to 90th percentile as a band.")
     return figure
 
@@ -179,11 +171,10 @@ def plot_fp8_errors(table: pd.DataFrame) -> Plot:
             100 * rows.groupby("outlier").error.quantile(q) for q in (0.1, 0.5, 0.9)
         )
         (line,) = axes.plot(median.index, median, "o-", ms=4, label=name)
-        axes.fill_between(median.index, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        band(axes, median.index, low, high, line.get_color())
     axes.set(xscale="log", xlabel="size of one outlier in each group of 128, against the others")
     axes.set(ylabel="error (% of the length)", ylim=(0, None))
     axes.legend(frameon=False)
-    tidy(axes)
     figure.caption(
         f"{provenance(table)} Synthetic tokens; the median, and the 10th to 90th percentile."
     )

@@ -6,15 +6,9 @@ from IPython.display import Markdown
 from matplotlib.axes import Axes
 
 from workbench.experiments.records.onesided import PERCENTILES
-from workbench.view.plots.style import Plot, origin, provenance, size_label, tidy
+from workbench.view.plots.style import Plot, colours, provenance, size_label, source
 from workbench.view.plots.sweep_plot import plot_sweep
 
-_PATH_COLOURS = {
-    "device to device": "#0b5cad",
-    "device to host": "#2e9e5b",
-    "host to device": "#ef8a17",
-    "host to host": "#b45fd0",
-}
 _WAITS = {"direct": "a bare store and fence", "proxy": "a bare round trip to the CPU"}
 _RING = ["ranks", "sharing", "skip_credit_check"]
 
@@ -47,7 +41,6 @@ def _by_transport(
         figure.subplots(1, len(groups), squeeze=False)[0], groups, strict=True
     ):
         axes.set_title(str(transport), fontsize=10)
-        tidy(axes)
         panels.append((axes, str(transport), own))
     return figure, panels
 
@@ -59,16 +52,12 @@ def plot_breakdown(table: pd.DataFrame) -> Plot:
     for axes, transport, rows in panels:
         flush = rows.latency_us - rows.issue_us
         floor = np.minimum(rows.reindex(columns=["latency_floor_us"]).iloc[:, 0].fillna(0), flush)
+        put = "load and store" if transport == "direct" else "post a descriptor"
+        rest = "the thread's copy" if transport == "proxy" else "the rest"
         parts = {
-            "put: " + ("load and store" if transport == "direct" else "post a descriptor"): (
-                rows.issue_us,
-                "#0b5cad",
-            ),
+            f"put: {put}": (rows.issue_us, "#0b5cad"),
             f"flush: {_WAITS.get(transport, 'no floor')}": (floor, "#a9b4bf"),
-            "flush: " + ("the thread's copy" if transport == "proxy" else "the rest"): (
-                flush - floor,
-                "#ef8a17",
-            ),
+            f"flush: {rest}": (flush - floor, "#ef8a17"),
         }
         left = 0 * flush
         for label, (width, colour) in parts.items():
@@ -86,7 +75,7 @@ def plot_distributions(table: pd.DataFrame) -> Plot:
     figure, panels = _by_transport(table, "Single puts", note)
     for axes, _, rows in panels:
         for row in rows.itertuples():
-            colour = _PATH_COLOURS[row.path]
+            colour = colours([row.path])[row.path]
             axes.plot(row.percentiles_us, marker="o", markersize=3, color=colour, label=row.path)
         labels = ["min", *(f"{each:g}" for each in PERCENTILES[1:-1]), "max"]
         axes.set_xticks(range(len(labels)), labels, fontsize=8)
@@ -100,15 +89,7 @@ def plot_sizes(table: pd.DataFrame, metric: str = "latency_us") -> Plot:
     rows = _paths(table)
     rows = rows.assign(contender=rows.path).drop(columns=["source", "destination"])
     rows.attrs = table.attrs
-    figure = plot_sweep(rows, metric)
-    for axes in figure.axes:  # in the colours of the other plots
-        drawn = [line for line in axes.lines if line.get_label() in _PATH_COLOURS]
-        for line, band in zip(drawn, axes.collections, strict=False):
-            for artist in (line, band):
-                artist.set_color(_PATH_COLOURS[str(line.get_label())])
-    for line, text in zip(figure.legends[0].get_lines(), figure.legends[0].texts, strict=True):
-        line.set_color(_PATH_COLOURS.get(text.get_text(), "k"))
-    return figure
+    return plot_sweep(rows, metric)
 
 
 def switches(table: pd.DataFrame) -> pd.DataFrame:
@@ -129,7 +110,7 @@ def verbs(tables: list[pd.DataFrame]) -> pd.DataFrame:
 def findings(table: pd.DataFrame) -> Markdown:
     """Each transport's quickest path against its floor, and its slowest."""
     rows = _smallest(_paths(table))
-    lines = [f"{origin(table)}.{table.attrs.get('caveat', '')}\n"]
+    lines = [f"{source(table)}\n"]
     for transport, own in rows.sort_values("latency_us").groupby("transport"):
         best, worst = own.iloc[0], own.iloc[-1]
         text = (

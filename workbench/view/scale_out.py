@@ -16,7 +16,7 @@ from workbench.formats.latency_table import read_latencies
 from workbench.runtime.errors import InvalidArgument, KernelFault
 from workbench.view.article import parse_value
 from workbench.view.estimate_plots import plot_estimates
-from workbench.view.panels.frame import Frame
+from workbench.view.panels.frame import STYLE, Frame, control
 from workbench.view.plots.style import size_label
 
 _MADE_UP = cost_model.Links(2.0, 1.5, 0.1, 250.0, 30.0, 350.0)
@@ -109,20 +109,16 @@ class Panel(Frame):
     """Estimates for a fabric that the sliders describe, starting from `fabric`."""
 
     def __init__(self, fabric: Fabric) -> None:
-        common = {"continuous_update": False, "style": {"description_width": "120px"}}
-        controls: dict[str, Any] = {
-            "operation": widgets.Dropdown(
-                options=list(cost_model.ALGORITHMS), style=common["style"]
-            ),
-            "ranks": widgets.IntSlider(value=4, min=2, max=MAX_RANKS, **common),
+        common = {"continuous_update": False, "style": STYLE}
+        operations = list(cost_model.ALGORITHMS)
+        controls = {
+            "operation": control("operation", operations, operations[0]),
+            "ranks": widgets.IntSlider(4, 2, MAX_RANKS, description="ranks", **common),
         }
         for name, value in fabric.links._asdict().items():
             middle = np.log10(max(value, 1e-3))
-            controls[name] = widgets.FloatLogSlider(
-                value=10**middle, min=middle - 1.5, max=middle + 1.5, step=0.05, **common
-            )
-        for name, control in controls.items():
-            control.description = name
+            span = {"value": 10**middle, "min": middle - 1.5, "max": middle + 1.5, "step": 0.05}
+            controls[name] = widgets.FloatLogSlider(**span, description=name, **common)
         super().__init__(controls)
 
     def _draw(self, **chosen: Any) -> tuple[bytes, str]:

@@ -18,8 +18,8 @@ from workbench.formats.results import reference_results, unreported
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups import tuning
 from workbench.runtime.world import World
-from workbench.view.article import Article
-from workbench.view.plots.style import counted, origin, size_label, where
+from workbench.view.article import Article, joined
+from workbench.view.plots.style import counted, measured_on, origin, size_label
 
 _EVERY = 5  # calls, one more is made
 
@@ -71,9 +71,7 @@ class Study:
                         point["calls"] = _EVERY * int(np.clip(400 / row["latency_us"], 1, 40))
                         point |= {"contenders": ["workbench"], "mode": "in_context"}
                         tables.append(sweep(slow, world=world, **point))
-        table = pd.concat(tables, ignore_index=True)
-        table.attrs = tables[0].attrs
-        return table
+        return joined(tables)
 
     def measured(self) -> dict[str, pd.DataFrame]:
         """The sweeps `defaults`, `again` (the same code), `tuned` and `slowed`."""
@@ -92,7 +90,7 @@ def checked(found: pd.DataFrame) -> Markdown:
     return Markdown(
         f"**{found.tried.sum()} configurations** were on offer at {len(found)} points, and "
         f"{found.rejected.sum()} were rejected as wrong or too large "
-        f"({where(found.device.iloc[0], found.topology.iloc[0])}).{kept}"
+        f"({measured_on(found)}).{kept}"
     )
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ipywidgets as widgets
-
-from workbench.view.panels.frame import Frame
+from workbench.view.panels.frame import Frame, control
 from workbench.view.plots.style import Plot
 
 
@@ -16,15 +14,7 @@ class CallPanel(Frame):
         self, name: str, draw: Callable[..., Plot], **arguments: tuple[Sequence[Any], Any]
     ) -> None:
         self._name, self._plot = name, draw
-        controls: dict[str, Any] = {}
-        for key, (choices, value) in arguments.items():
-            shared = {"options": list(choices), "value": value, "description": key}
-            controls[key] = (
-                widgets.Dropdown(**shared)
-                if isinstance(value, str)
-                else widgets.SelectionSlider(**shared, continuous_update=False)
-            )
-        super().__init__(controls)
+        super().__init__({key: control(key, *offer) for key, offer in arguments.items()})
 
     def _draw(self, **chosen: Any) -> tuple[bytes, str]:
         arguments = ", ".join(f"{key}={value!r}" for key, value in chosen.items())

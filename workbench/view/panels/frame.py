@@ -9,6 +9,16 @@ import ipywidgets as widgets
 
 from workbench.runtime.errors import WorkbenchError
 
+STYLE = {"description_width": "125px"}
+
+
+def control(label: str, choices: Sequence[Any], value: Any) -> Any:
+    """A menu for words, and a slider for numbers."""
+    shared = {"options": list(choices), "value": value, "description": label, "style": STYLE}
+    if isinstance(value, str):
+        return widgets.Dropdown(**shared)
+    return widgets.SelectionSlider(**shared, continuous_update=False)
+
 
 class Frame(widgets.VBox):  # type: ignore[misc]
     """`controls` holds the widgets by name, and `code` the Python for what is shown.
@@ -24,15 +34,15 @@ class Frame(widgets.VBox):  # type: ignore[misc]
         super().__init__([top, *status, self.message, self.picture, self._code])
         self.add_class("workbench-panel")
         self._refresh()
-        for control in controls.values():
-            control.observe(self._on_change, "value")
+        for each in controls.values():
+            each.observe(self._on_change, "value")
 
     def _draw(self, **chosen: Any) -> tuple[bytes, str]:
         """A PNG for these values of the controls, and its code."""
         raise NotImplementedError
 
     def _chosen(self) -> dict[str, Any]:
-        return {name: control.value for name, control in self.controls.items()}
+        return {name: each.value for name, each in self.controls.items()}
 
     def _on_change(self, change: object) -> None:
         self._refresh()

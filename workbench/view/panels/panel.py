@@ -17,13 +17,12 @@ from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.world import resolve_backend
 from workbench.view.panels import offers
 from workbench.view.panels.background import Job, stop_on_interrupt
-from workbench.view.panels.frame import Frame
+from workbench.view.panels.frame import STYLE, Frame, control
 from workbench.view.panels.offers import Offer
 from workbench.view.plots.sweep_plot import METRICS, available_metrics, plot_sweep
 
 HERE, STORED = "this machine", "stored GPU results"
 _TIMED, _COUNTED = ["latency_us", "busbw", "algbw"], ["wire_bytes", "messages"]
-_STYLE = {"description_width": "125px"}
 
 
 class Panel(Frame):
@@ -62,22 +61,13 @@ class Panel(Frame):
     def _make_controls(self) -> dict[str, Any]:
         record, controls = self._record, {}
         if offers.has_stored(record):
-            chosen = {"options": [HERE, STORED], "value": self._wanted[self._origin]}
-            controls[self._origin] = widgets.Dropdown(**chosen, description="from")
-        controls["metric"] = widgets.Dropdown(description="show")
+            controls[self._origin] = control("from", [HERE, STORED], self._wanted[self._origin])
+        controls["metric"] = widgets.Dropdown(description="show", style=STYLE)
         if {"experts", "top_k"} <= self._given.keys():
-            controls["model"] = widgets.Dropdown(description="model")
+            controls["model"] = widgets.Dropdown(description="model", style=STYLE)
         for each in record.parameters:
             label = f"{each.name} up to" if each.name == record.size else each.name
-            controls[each.name] = (
-                widgets.Dropdown(description=label)
-                if isinstance(each.default, str)
-                else widgets.SelectionSlider(
-                    options=[0], description=label, continuous_update=False
-                )
-            )
-        for control in controls.values():
-            control.style = _STYLE
+            controls[each.name] = control(label, [each.default], each.default)
         return controls
 
     def _on_change(self, change: Any) -> None:
@@ -128,10 +118,10 @@ class Panel(Frame):
         self._arranging = True
         try:
             for name, offer in offered.items():
-                with (control := self.controls[name]).hold_sync():
-                    if list(control.options) != offer.values:
-                        control.options = offer.values
-                    control.value, control.disabled = offer.chosen, len(offer.values) == 1
+                with (widget := self.controls[name]).hold_sync():
+                    if list(widget.options) != offer.values:
+                        widget.options = offer.values
+                    widget.value, widget.disabled = offer.chosen, len(offer.values) == 1
         finally:
             self._arranging = False
         return rows, code, sentence

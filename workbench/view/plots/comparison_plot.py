@@ -1,7 +1,5 @@
 """A comparison's ratios against message size."""
 
-import math
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -17,7 +15,7 @@ from workbench.bench.compare import (
     summary,
 )
 from workbench.runtime.errors import InvalidArgument
-from workbench.view.plots.style import Plot, counted, literal, tidy, where
+from workbench.view.plots.style import Plot, counted, literal, where
 from workbench.view.plots.sweep_plot import size_axis
 
 _LOOKS = {
@@ -41,28 +39,19 @@ def plot_comparison(table: pd.DataFrame, title: str = "") -> Plot:
     while keys and drawn.groupby(keys).ngroups > _MAX_PANELS:
         keys.pop()
     panels = list(drawn.groupby(keys)) if keys else [((), drawn)]
-    columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    figure = Plot(max(3.7 * columns, 7) + 1.5, 2.9 * rows + 1.1)
-    grid = figure.subplots(rows, columns, squeeze=False, sharey=True).flatten()
+    figure, grid = Plot.of_panels(len(panels), "B's time against A's")
     threshold = table.attrs.get("threshold", THRESHOLD)
-    for index, (values, panel) in enumerate(panels):
-        _draw(grid[index], panel, threshold)
-        names = (
-            counted(v, "rank") if k == "ranks" else str(v)
-            for k, v in zip(keys, values, strict=True)
-        )
-        grid[index].set_title(literal(", ".join(names)), fontsize=10)
-        if index % columns == 0:
-            grid[index].set_ylabel("B's time against A's")
-    for unused in grid[len(panels) :]:
-        unused.remove()
+    for axes, (values, panel) in zip(grid, panels, strict=True):
+        _draw(axes, panel, threshold)
+        named = zip(keys, values, strict=True)
+        names = (counted(value, "rank") if key == "ranks" else str(value) for key, value in named)
+        axes.set_title(literal(", ".join(names)), fontsize=10)
     marks = [
         Line2D([], [], color=colour, marker=marker, linestyle="", label=verdict)
         for verdict, (colour, marker) in _LOOKS.items()
         if verdict != WRONG or WRONG in set(drawn.verdict)
     ]
-    figure.legend(handles=marks, loc="outside right center", frameon=False, fontsize=9)
+    figure.side_legend(marks)
     figure.suptitle(literal(title or summary(table)), fontsize=10)
     places = list(dict.fromkeys(where(*place) for place in table.attrs.get("places", [])))
     notes = ["Stored reference results, not from this run."] * bool(table.attrs.get("stored"))
@@ -89,4 +78,3 @@ def _draw(axes: Axes, panel: pd.DataFrame, threshold: float) -> None:
         axes.set_xlabel("point")
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{100 * (ratio - 1):+.4g}%"))
-    tidy(axes)

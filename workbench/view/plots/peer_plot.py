@@ -9,7 +9,14 @@ from matplotlib.ticker import FuncFormatter
 
 from workbench.experiments.figures import geometric_mean
 from workbench.runtime.tensors import ceil_div
-from workbench.view.plots.style import Plot, counted, how_timed, log_y, size_label, tidy, where
+from workbench.view.plots.style import (
+    Plot,
+    counted,
+    how_timed,
+    log_y,
+    measured_on,
+    size_label,
+)
 
 _WIDE_RANGE = 6
 PEERS = {"sglang": "SGLang", "flashinfer": "FlashInfer", "nccl": "NCCL"}
@@ -78,7 +85,7 @@ def plot_against_peers(races: Sequence[Race]) -> Plot:
     figure.legend(lines, labels, loc="outside upper center", ncols=len(lines), frameon=False)
     first = races[0].tables[0]
     figure.caption(
-        f"{where(first.device.iloc[0], first.topology.iloc[0])}. {how_timed(first)} The peer's "
+        f"{measured_on(first)}. {how_timed(first)} The peer's "
         "best setting is the orange line, and a point that we lose has a red ring."
     )
     return figure
@@ -102,6 +109,5 @@ def _draw(axes: Axes, points: pd.DataFrame) -> None:
     axes.minorticks_off()
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_label(value)))
     axes.set(xlabel="a rank's message", ylabel="times as fast")
-    tidy(axes)
     if points.ratio.max() > _WIDE_RANGE:
         log_y(axes)

@@ -13,10 +13,11 @@ from workbench.runtime.cpu.emulation import Traffic
 from workbench.runtime.cpu.findings.events import END
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.timeline import Timeline
-from workbench.view.plots.style import Plot, counted, literal, size_label, tidy, where
+from workbench.view.plots.style import Plot, counted, literal, size_label, where
 
 _EMULATOR = "CPU emulator"
 _RACE, _STEP = "#d1242f", "#0b5cad"
+_ARROW = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.14", "shrinkA": 14, "shrinkB": 14}
 
 
 def plot_traffic(named: Mapping[str, Traffic]) -> Plot:
@@ -32,17 +33,9 @@ def plot_traffic(named: Mapping[str, Traffic]) -> Plot:
         places = list(zip(np.cos(angles), np.sin(angles), strict=True))
         for source, target in zip(*np.nonzero(traffic.bytes), strict=True):
             share = traffic.bytes[source, target] / heaviest
-            style = {
-                "arrowstyle": "-|>",
-                "connectionstyle": "arc3,rad=0.14",
-                "shrinkA": 14,
-                "shrinkB": 14,
-            }
-            look = {
-                "lw": 0.3 + 12 * share / max(ranks, 3),
-                "color": "#0b5cad" if share > 0.02 else "#cccccc",
-            }
-            axes.annotate("", places[target], places[source], arrowprops=style | look)
+            width, colour = 0.3 + 12 * share / max(ranks, 3), _STEP if share > 0.02 else "#cccccc"
+            arrow = _ARROW | {"lw": width, "color": colour}
+            axes.annotate("", places[target], places[source], arrowprops=arrow)
         for rank, place in enumerate(places):
             disc = {"boxstyle": "circle,pad=0.45", "fc": "white", "ec": "#333333"}
             axes.text(*place, str(rank), ha="center", va="center", bbox=disc)
@@ -65,9 +58,8 @@ def plot_timeline(timeline: Timeline) -> Plot:
         )
     ranks = sorted({phase.rank for phase in phases})
     names = list(dict.fromkeys(phase.name for phase in phases if phase.name != "start"))
-    palette = {name: colormaps["tab10"](i % 10) for i, name in enumerate(names)} | {
-        "start": (0.88, 0.88, 0.88, 1)
-    }
+    palette = {name: colormaps["tab10"](i % 10) for i, name in enumerate(names)}
+    palette["start"] = 0.88, 0.88, 0.88, 1
     figure = Plot(10, 1.6 + 0.45 * len(ranks))
     axes = figure.subplots()
     height = 0.38 if len({phase.call for phase in phases}) > 1 else 0.76
@@ -86,8 +78,7 @@ def plot_timeline(timeline: Timeline) -> Plot:
         literal(", ".join(dict.fromkeys(phase.operation for phase in phases))), fontsize=11
     )
     keys = [Patch(color=palette[name], label=literal(name)) for name in ["start", *names]]
-    figure.legend(handles=keys, loc="outside right center", frameon=False, fontsize=9)
-    tidy(axes)
+    figure.side_legend(keys)
     clock = "In-kernel clock."
     if timeline.clocks > 1:
         clock = f"The clocks of {timeline.clocks} GPUs, aligned to within a flag's latency."
@@ -111,26 +102,14 @@ def plot_verdict(verdict: Verdict) -> Plot:
     for column in headings:
         axes.axvline(column, color="#cccccc", zorder=0)
     for row, each in enumerate(shown):
-        colour = _RACE if each.races else "#555555" if each.action == END else _STEP
-        axes.plot(
-            each.column,
-            row,
-            "_" if each.action == END else "o",
-            color=colour,
-            markersize=9 if each.races or each.action == END else 5,
-        )
-        side = (
-            -1 if verdict.races and each.column == 0 else 1
-        )  # which leaves the middle to the arrow
-        axes.text(
-            each.column + 0.04 * side,
-            row,
-            literal(each.label),
-            ha="left" if side > 0 else "right",
-            va="center",
-            fontsize=9,
-            color=_RACE if each.races else "black",
-        )
+        ends = each.action == END
+        colour = _RACE if each.races else "#555555" if ends else _STEP
+        size = 9 if each.races or ends else 5
+        axes.plot(each.column, row, "_" if ends else "o", color=colour, markersize=size)
+        outside = verdict.races and each.column == 0  # which leaves the middle to the arrow
+        x, align = (each.column - 0.04, "right") if outside else (each.column + 0.04, "left")
+        ink = _RACE if each.races else "black"
+        axes.text(x, row, literal(each.label), ha=align, va="center", fontsize=9, color=ink)
     if racing := [(each.column, row) for row, each in enumerate(shown) if each.races]:
         arrow = {"arrowstyle": "<->", "color": _RACE, "linestyle": "--", "shrinkA": 6, "shrinkB": 6}
         axes.annotate("", racing[1], racing[0], arrowprops=arrow)
@@ -142,6 +121,7 @@ def plot_verdict(verdict: Verdict) -> Plot:
         ylim=(len(shown) - 0.4, -0.6),
     )
     axes.spines[:].set_visible(False)
+    axes.grid(False)
     title = f"Race on {verdict.races[0].where}" if racing else verdict.subject
     axes.set_title(literal(textwrap.fill(title, 90)), fontsize=11)
     figure.caption(f"{_EMULATOR}; seed={verdict.seed}. {verdict.picture_title}, from the top.")

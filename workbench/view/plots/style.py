@@ -1,6 +1,7 @@
 """How every figure looks."""
 
 import io
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -29,10 +30,14 @@ _COLOURS = {
     "nccl": "#76b900",
     "nccl/shared-gpu": "#76b900",
     "torch": "#8a8a8a",
+    "device to device": "#0b5cad",
+    "device to host": "#2e9e5b",
+    "host to device": "#ef8a17",
+    "host to host": "#b45fd0",
 }
 _OTHER_COLOURS = ("#8e44ad", "#b8a000", "#d6339a", "#34495e", "#e07b91", "#5d3fd3", "#8c564b")
 _MARKERS = "osD^vP<>X"
-_NARROW_RANGE = 6  # from its lowest value to its highest
+_NARROW_RANGE, _WIDE_RANGE = 6, 1000  # from its lowest value to its highest
 _TOPOLOGIES = {
     "shared-gpu": "all ranks share this one GPU, so nothing crosses NVLink",
     "multi-gpu": "one GPU for each rank",
@@ -48,6 +53,35 @@ class Plot(Figure):
 
     def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), layout="constrained")
+
+    @staticmethod
+    def of_panels(
+        count: int, label: str, legend_inches: float = 1.9, sharey: bool = True
+    ) -> tuple["Plot", list[Axes]]:
+        """With `count` axes in rows, each of which has the y axis's `label`."""
+        columns = 2 if count == 4 else min(count, 3)
+        rows = math.ceil(count / columns)
+        figure = Plot(max(3.7 * columns, 6.5) + legend_inches, 3 * rows + 1)
+        grid = list(figure.subplots(rows, columns, squeeze=False, sharey=sharey).flat)
+        for unused in grid[count:]:
+            unused.remove()
+        for axes in grid[::columns]:
+            axes.set_ylabel(label)
+        return figure, grid[:count]
+
+    def add_subplot(self, *place: Any, **options: Any) -> Any:
+        axes = super().add_subplot(*place, **options)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25, linewidth=0.6)
+        axes.set_axisbelow(True)
+        return axes
+
+    def side_legend(self, handles: Sequence[Any] = (), title: str | None = None) -> None:
+        """Of `handles`, or else of each label in any of its axes."""
+        handles = handles or [e for axes in self.axes for e in axes.get_legend_handles_labels()[0]]
+        named = {each.get_label(): each for each in handles}
+        look: dict[str, Any] = {"frameon": False, "fontsize": 9, "title": title}
+        self.legend(named.values(), named, loc="outside right center", **look)
 
     def png(self) -> bytes:
         buffer = io.BytesIO()
@@ -104,8 +138,12 @@ def where(device: str, topology: str) -> str:
     )
 
 
+def measured_on(table: pd.DataFrame) -> str:
+    return where(table.device.iloc[0], table.topology.iloc[0])
+
+
 def provenance(table: pd.DataFrame) -> str:
-    return f"{stored_note(table)}{where(table.device.iloc[0], table.topology.iloc[0])}."
+    return f"{stored_note(table)}{measured_on(table)}."
 
 
 def how_timed(table: pd.DataFrame) -> str:
@@ -121,7 +159,12 @@ def stored_note(table: pd.DataFrame) -> str:
 def origin(table: pd.DataFrame) -> str:
     """For a sentence of findings, as `provenance` is for a caption."""
     source = "Stored reference results" if table.attrs.get("stored") else "Measured in this run"
-    return f"{source} ({where(table.device.iloc[0], table.topology.iloc[0])})"
+    return f"{source} ({measured_on(table)})"
+
+
+def source(table: pd.DataFrame) -> str:
+    """The origin as a sentence, and how stored results differ from what was asked for."""
+    return f"{origin(table)}.{table.attrs.get('caveat', '')}"
 
 
 def counted(count: object, noun: str) -> str:
@@ -135,14 +178,19 @@ def size_label(nbytes: float) -> str:
     return f"{nbytes:g} B"
 
 
-def tidy(axes: Axes) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25, linewidth=0.6)
-    axes.set_axisbelow(True)
+def band(axes: Axes, x: Any, low: Any, high: Any, colour: Any) -> None:
+    axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+
+
+def log_x(axes: Axes, label: str) -> None:
+    """For counts that double."""
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlabel(label)
 
 
 def log_y(axes: Axes) -> None:
-    """With plain numbers at 1, 2 and 5, or with more where those would be too few."""
+    """With plain numbers at 1, 2 and 5, or with more or fewer where the range asks for that."""
     axes.set_yscale("log")
     axes.yaxis.set_major_locator(_ReadableLog(subs=(1, 2, 5), numticks=99))
     axes.yaxis.set_major_formatter("{x:g}")
@@ -153,4 +201,6 @@ class _ReadableLog(LogLocator):
     def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
         if vmax < _NARROW_RANGE * vmin:
             return MaxNLocator(4).tick_values(vmin, vmax)
+        if vmax > _WIDE_RANGE * vmin:
+            return LogLocator(numticks=99).tick_values(vmin, vmax)
         return super().tick_values(vmin, vmax)

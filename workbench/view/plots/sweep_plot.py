@@ -11,6 +11,7 @@ from workbench.runtime.errors import InvalidArgument, ResourceExhausted
 from workbench.runtime.tensors import require_choice
 from workbench.view.plots.style import (
     Plot,
+    band,
     colours,
     counted,
     how_timed,
@@ -19,7 +20,6 @@ from workbench.view.plots.style import (
     log_y,
     size_label,
     stored_note,
-    tidy,
     where,
 )
 
@@ -32,18 +32,18 @@ METRICS = {
 }
 _MAX_PANELS = 24
 _FEW_SIZES = 4  # each of which gets a tick
-# Their values say what they are, so a title need not name them.
-_PLAIN = (
-    "experiment",
-    "dtype",
-    "op",
-    "splits",
-    "mode",
-    "transport",
-    "sharing",
-    "routing",
-    "layout",
-)
+# How a title words a parameter. The values of the first ones say what they are.
+_TITLES = {
+    **dict.fromkeys(("experiment", "dtype", "op", "splits", "mode"), "{}"),
+    **dict.fromkeys(("transport", "sharing", "routing", "layout"), "{}"),
+    "top_k": "top {}",
+    "wire": "{} wire",
+    "scales": "{} scales",
+    "source": "from {}",
+    "destination": "to {}",
+    "skip_credit_check": "skip credits: {}",
+    "burst": "bursts of {}",
+}
 _FLOORS = {"latency_floor_us": ("latency floor", ":"), "copy_floor_us": ("copy floor", "--")}
 
 
@@ -66,9 +66,8 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     shown = table[table[metric].notna() & (table["bytes"] > 0)].copy()
     if shown.empty:
         raise InvalidArgument("Every message in the table is empty, so there is nothing to plot.")
-    shown = (
-        shown.drop(columns="hidden") if "hidden" in shown and shown.hidden.isna().any() else shown
-    )
+    if "hidden" in shown and shown.hidden.isna().any():
+        shown = shown.drop(columns="hidden")
     # Results from different machines are never joined in one line.
     places = shown[["device", "topology"]].drop_duplicates().values.tolist()
     if len(places) > 1:
@@ -78,21 +77,12 @@ def plot_sweep(table: pd.DataFrame, metric: str | None = None) -> Plot:
     if len(panels) > _MAX_PANELS:
         raise ResourceExhausted(f"That is {len(panels)} panels; select at most {_MAX_PANELS}.")
 
-    columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    figure = Plot(max(3.7 * columns, 6) + 1.9, 3.2 * rows + 0.7)
-    grid = figure.subplots(rows, columns, squeeze=False, sharey=True).flatten()
+    figure, grid = Plot.of_panels(len(panels), METRICS[metric])
     palette = colours(list(dict.fromkeys(shown.contender)))
-    for index, (values, panel) in enumerate(panels):
-        _draw(grid[index], panel, metric, palette)
-        title = ", ".join(_name(key, value) for key, value in zip(keys, values, strict=True))
-        grid[index].set_title(literal(title), fontsize=10)
-        if index % columns == 0:
-            grid[index].set_ylabel(METRICS[metric])
-    for unused in grid[len(panels) :]:
-        unused.remove()
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
+    for axes, (values, panel) in zip(grid, panels, strict=True):
+        _draw(axes, panel, metric, palette)
+        axes.set_title(literal(", ".join(map(_name, keys, values))), fontsize=10)
+    figure.side_legend([line for axes in grid for line in axes.lines])
 
     fixed = [
         _name(key, shown[key].iloc[0])
@@ -142,15 +132,7 @@ def _name(key: str, value: object) -> str:
         return f"default {key}"
     if key in ("ranks", "channels", "experts", "producers"):
         return counted(shown, key[:-1])
-    formats = dict.fromkeys(_PLAIN, "{}") | {"top_k": "top {}"}
-    formats |= {
-        "wire": "{} wire",
-        "scales": "{} scales",
-        "source": "from {}",
-        "destination": "to {}",
-    }
-    formats |= {"skip_credit_check": "skip credits: {}", "burst": "bursts of {}"}
-    return formats[key].format(shown) if key in formats else f"{key} {shown}"
+    return _TITLES[key].format(shown) if key in _TITLES else f"{key} {shown}"
 
 
 def size_axis(axes: Axes, sizes: pd.Series) -> None:
@@ -172,11 +154,8 @@ def _power_of_two(at_most: float) -> float:
 
 def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str]) -> None:
     def in_metric(rows: pd.DataFrame, column: str) -> pd.Series:
-        return (
-            rows[column]
-            if metric == "latency_us"
-            else rows[metric] * rows.latency_us / rows[column]
-        )
+        times = rows[column]
+        return times if metric == "latency_us" else rows[metric] * rows.latency_us / times
 
     timed = metric in ("latency_us", "algbw", "busbw")
     for name, unsorted in panel.groupby("contender", sort=False):
@@ -184,8 +163,8 @@ def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str])
         look = line_look(list(palette).index(name), colour)
         axes.plot(rows["bytes"], rows[metric], label=literal(name), **look)
         if timed and "latency_p10_us" in rows:
-            band = in_metric(rows, "latency_p10_us"), in_metric(rows, "latency_p90_us")
-            axes.fill_between(rows["bytes"], *band, color=colour, alpha=0.2, linewidth=0)
+            spread = in_metric(rows, "latency_p10_us"), in_metric(rows, "latency_p90_us")
+            band(axes, rows["bytes"], *spread, colour)
     for column, (label, dashes) in _FLOORS.items():
         if timed and column in panel and (metric == "latency_us" or column == "copy_floor_us"):
             rows = panel.dropna(subset=column).drop_duplicates("bytes").sort_values("bytes")
@@ -202,4 +181,3 @@ def _draw(axes: Axes, panel: pd.DataFrame, metric: str, palette: dict[str, str])
         axes.yaxis.set_minor_formatter(NullFormatter())
     elif panel[metric].min() > 0 and metric not in ("algbw", "busbw"):
         log_y(axes)
-    tidy(axes)
