@@ -53,7 +53,9 @@ def build(folder, *more):
 def test_an_example_passes_the_check_with_the_packages_bits(
     operation, tmp_path, with_nvcc, monkeypatch
 ):
-    monkeypatch.setattr("workbench.exporting.example._SIZE", 19)  # past a header's first branches
+    monkeypatch.setattr(
+        "workbench.exporting.example.CHECKED_SIZE", 19
+    )  # past a header's first branches
     files = wb.export(operation, tmp_path, ranks=2, backend="cpu", **SIZES[operation])
     assert not re.search(rf'#include "(?!{operation}\.cuh)', files.header.read_text())
     assert SAME_BITS in wb.check(files.example, gpus=2, schedules=1).require().output

@@ -11,7 +11,7 @@ from workbench.runtime.errors import Unimplemented
 from workbench.runtime.jit.source import C_TYPES
 from workbench.runtime.world import World
 
-_SIZE, _SAMPLES, _MOST_LISTED = 3, 6, 1 << 14
+CHECKED_SIZE, _SAMPLES, _MOST_LISTED = 3, 6, 1 << 14
 
 
 def c_type(tensor: Tensor) -> str:
@@ -33,7 +33,7 @@ def _fill(flat: Tensor, seed: int) -> None:
 
 def run_example(world: World, recipe: Recipe) -> dict[str, Any]:
     """What the example's template needs. Floats follow a formula, and other inputs are listed."""
-    size = min(_SIZE, recipe.most)
+    size = min(CHECKED_SIZE, recipe.most)
     named: dict[str, Any] = recipe.at(size)
     own_views = {name: each for name, each in recipe.views.items() if each.written}
     kept = [(own, own.clone()) for each in own_views.values() for own in each.tensors]
@@ -46,15 +46,7 @@ def run_example(world: World, recipe: Recipe) -> dict[str, Any]:
         _prepare(name, each, number, size) for number, (name, each) in enumerate(used.items())
     ]
     try:
-        named |= {
-            name: each.values if len(set(each.values)) > 1 else each.values[0]
-            for name, each in recipe.numbers.items()
-        }
-        for function in recipe.functions.values():
-            named |= {
-                name: recipe.views[view].tensors for name, view in recipe.example_views.items()
-            }
-            function.run({name: named[name] for name in function.parameters})
+        recipe.run(named)
         world.synchronize()
         checksum = 0
         for buffer, each in zip(buffers, used.values(), strict=True):

@@ -105,18 +105,11 @@ class Planner:
             sizes = list(alike)
             branch = Branch(sizes[-1])
             for index, (grid, workspace, registered, words) in enumerate(noted[sizes[0]]):
-                (_, blocks), *texts = (
-                    (
-                        name,
-                        self._text(
-                            word,
-                            [noted[size][index][-1][place][1].value for size in sizes],
-                            sizes[0],
-                            branch,
-                        ),
-                    )
-                    for place, (name, word) in enumerate(words)
-                )
+                texts = []
+                for place, (name, word) in enumerate(words):
+                    values = [noted[size][index][-1][place][1].value for size in sizes]
+                    texts.append((name, self._text(word, values, sizes[0], branch)))
+                _, blocks = texts.pop(0)
                 branch.launches.append(
                     Launch(grid, blocks, signature, workspace, registered, texts)
                 )
@@ -125,9 +118,8 @@ class Planner:
     def _text(self, word: _Word, values: list[int], first: int, branch: Branch) -> str:
         size, slope = self._recipe.size, values[1] - values[0] if len(values) > 1 else 0
         if values == [values[0] + slope * step for step in range(len(values))]:
-            terms = [f"{slope}ll * {size}"] * bool(slope) + [
-                str(rest := values[0] - slope * first)
-            ] * bool(rest)
+            rest = values[0] - slope * first
+            terms = [f"{slope}ll * {size}"] * bool(slope) + [str(rest)] * bool(rest)
         else:
             branch.tables[table := f"table{len(branch.tables)}"] = values
             terms = [f"{table}[{size} - {first}]"]

@@ -53,6 +53,15 @@ class Recipe:
             for name, each in self.arguments.items()
         }
 
+    def run(self, tensors: Named) -> None:
+        """Make the example's calls in the package."""
+        named = dict(tensors)
+        for name, number in self.numbers.items():
+            named[name] = number.values if len(set(number.values)) > 1 else number.values[0]
+        for function in self.functions.values():
+            named |= {name: self.views[view].tensors for name, view in self.example_views.items()}
+            function.run({name: named[name] for name in function.parameters})
+
 
 def _empty(world: World, dtype: torch.dtype, *shape: int) -> list[Tensor]:
     return [torch.empty(shape, dtype=dtype, device=device) for device in world.devices]
@@ -201,16 +210,8 @@ def of_moe_exchange(
         "combine adds up expert_outputs, which is laid out like received_x and already weighted. "
         "The two alternate, with the same `tokens`; ranks may differ in that."
     )
-    return Recipe(
-        summary,
-        functions,
-        arguments,
-        {},
-        "tokens",
-        max_tokens,
-        views,
-        {"expert_outputs": "received_x"},
-    )
+    as_arguments = {"expert_outputs": "received_x"}
+    return Recipe(summary, functions, arguments, {}, "tokens", max_tokens, views, as_arguments)
 
 
 BUILT_IN: dict[str, Callable[..., Recipe]] = {
