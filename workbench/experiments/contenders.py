@@ -22,6 +22,13 @@ _SPARE_WORKSPACE_BYTES = 64 << 10  # for flags
 _LAUNCH_OPTIONS = ("blocks", "threads", "cluster", "shared_bytes")
 
 
+def of_settings(
+    name: str, settings: Callable[[Trial], Sequence[Setting]], by_default: bool = True
+) -> Contender:
+    """One of ours: it is held to the operation's own promise, and only launches kernels."""
+    return Contender(name, settings, tolerance=None, launches=True, by_default=by_default)
+
+
 def ours(
     name: str,
     *,
@@ -45,7 +52,7 @@ def ours(
         own = replace(trial, inputs={"x": outputs["out"]})
         return [Setting(own.bind(operation, **options), outputs=outputs)]
 
-    return Contender(name, settings, tolerance=None, launches=True)
+    return of_settings(name, settings)
 
 
 def ours_in_place() -> Contender:
@@ -64,7 +71,7 @@ def ours_in_place() -> Contender:
         run = replace(trial, inputs={"x": x}).bind(trial.experiment.operation, out=out)
         return [Setting(run, own_inputs={"x": x})]
 
-    return Contender("workbench/in-place", settings, None, launches=True, by_default=False)
+    return of_settings("workbench/in-place", settings, by_default=False)
 
 
 def from_function(name: str, function: Callable[..., Any]) -> Contender:

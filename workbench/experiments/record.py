@@ -26,6 +26,7 @@ from workbench.runtime.world import World
 
 Point = Mapping[str, Any]  # a value for each parameter
 PerRank = Mapping[str, list[Tensor]]  # tensors by name, each a list over ranks
+Draw = Callable[..., Tensor]  # gives a random tensor of a shape
 
 _DTYPE_NAMES = {
     **dict.fromkeys(("bf16",), "bfloat16"),
@@ -116,6 +117,11 @@ def tensor_bytes(point: Point) -> int:
     """The size of one [tokens, hidden] tensor."""
     dtype = getattr(torch, point.get("dtype", "float32"))
     return int(point["tokens"] * point["hidden"] * dtype.itemsize)
+
+
+def random_rows(point: Point, draw: Draw, parts: int = 1) -> PerRank:
+    """An `x` for each rank, of `parts` times [tokens, hidden]."""
+    return {"x": [draw(parts * point["tokens"], point["hidden"]) for _ in range(point["ranks"])]}
 
 
 @dataclass(frozen=True)
@@ -262,7 +268,7 @@ class Experiment:
     name: str
     summary: str
     parameters: tuple[Parameter, ...]
-    make_inputs: Callable[[Point, Callable[..., Tensor]], PerRank]
+    make_inputs: Callable[[Point, Draw], PerRank]
     oracle: Callable[[PerRank, Point], Mapping[str, Any]]
     message_bytes: Callable[[Point], int] = tensor_bytes
     bus_factor: Callable[[int], float] = lambda ranks: 1.0
@@ -282,7 +288,7 @@ class Experiment:
     configurations: Callable[[Trial], Sequence[Configuration]] | None = None
     # Like `make_inputs`, but no terms cancel, so that a small fault cannot pass for rounding.
     # Contenders that are not held to the operation's promise are checked on these too.
-    revealing_inputs: Callable[[Point, Callable[..., Tensor]], PerRank] | None = None
+    revealing_inputs: Callable[[Point, Draw], PerRank] | None = None
     # A study's layers or models at a point, which live while its contenders are measured.
     prepare: Callable[[World, Point], AbstractContextManager[Any]] = lambda *_: nullcontext()
 

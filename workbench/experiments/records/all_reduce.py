@@ -1,6 +1,5 @@
-"""The all-reduce, alone and fused."""
+"""The all-reduce, alone and fused, and the reduce-scatter."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from workbench.collectives import reference
 from workbench.collectives.all_reduce import config, general_config
-from workbench.collectives.all_reduce.api import all_reduce, all_reduce_rmsnorm
+from workbench.collectives.all_reduce.api import all_reduce, all_reduce_rmsnorm, reduce_scatter
 from workbench.collectives.steps import PACK_BYTES
 from workbench.experiments import rounding
 from workbench.experiments.contenders import ours, ours_in_place, plain_torch
@@ -21,26 +20,25 @@ from workbench.experiments.record import (
     OP,
     RANKS,
     TOKENS,
+    Draw,
     Expected,
     Experiment,
     PerRank,
     Point,
     Trial,
+    random_rows,
     tensor_bytes,
 )
+from workbench.experiments.records.movement import all_parts_bytes, share_for_peers
 from workbench.runtime.groups.tuning import Configuration
 from workbench.runtime.launch.plan import share_of, variant_of
 from workbench.runtime.world import World
 
 
-def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
-    return {"x": [draw(point["tokens"], point["hidden"]) for _ in range(point["ranks"])]}
-
-
-def revealing_terms(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _revealing_terms(point: Point, draw: Draw) -> PerRank:
     one = partial(draw, point["tokens"], point["hidden"])
     if not getattr(torch, point["dtype"]).is_floating_point:
-        return _inputs(point, draw)
+        return random_rows(point, draw)
     if point["op"] == "prod":  # powers of two multiply exactly
         drawn = (one() for _ in range(point["ranks"]))
         return {"x": [(0.5 + 0.5 * (x.abs() > 1)).copysign(x).to(x.dtype) for x in drawn]}
@@ -56,12 +54,12 @@ def _with_norm_operands(x: list[Tensor], weight: Tensor, residual: Tensor) -> Pe
     }
 
 
-def _fused_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _fused_inputs(point: Point, draw: Draw) -> PerRank:
     weight, residual = draw(point["hidden"]), draw(point["tokens"], point["hidden"])
-    return _with_norm_operands(_inputs(point, draw)["x"], weight, residual)
+    return _with_norm_operands(random_rows(point, draw)["x"], weight, residual)
 
 
-def _revealing_fused_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _revealing_fused_inputs(point: Point, draw: Draw) -> PerRank:
     one = partial(draw, point["tokens"], point["hidden"])
     residual, *x = rounding.norm_terms(point["ranks"] + 1, one)
     return _with_norm_operands(x, draw(point["hidden"]), residual)
@@ -107,7 +105,7 @@ def _fused_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
     return Expected.joined([one] * point["ranks"])
 
 
-def stacked_reduction(x: list[Tensor], op: str = "sum") -> Tensor:
+def _stacked_reduction(x: list[Tensor], op: str = "sum") -> Tensor:
     """As one would write it in torch, with all ranks' tensors at hand."""
     stacked = torch.stack([each.to(x[0].device) for each in x])
     if op == "avg":
@@ -118,16 +116,31 @@ def stacked_reduction(x: list[Tensor], op: str = "sum") -> Tensor:
 
 
 def _torch_plain(world: World, x: list[Tensor], op: str = "sum") -> list[Tensor]:
-    total = stacked_reduction(x, op)
+    total = _stacked_reduction(x, op)
     return [total.to(device, copy=True) for device in world.devices]
 
 
 def _torch_fused(
     world: World, x: list[Tensor], weight: list[Tensor], residual: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    total = stacked_reduction(x)
+    total = _stacked_reduction(x)
     sums = [total.to(own.device) + own for own in residual]
     return [torch.rms_norm(z, w.shape, w, 1e-6) for z, w in zip(sums, weight, strict=True)], sums
+
+
+def _whole(point: Point) -> Point:
+    """A reduce-scatter's `tokens` are those of one rank's share."""
+    return {**point, "tokens": point["ranks"] * point["tokens"]}
+
+
+def _scatter_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    whole = reduced(inputs["x"], point["op"])
+    return {"out": whole.select(lambda one: list(one[0].tensor_split(point["ranks"])))}
+
+
+def _torch_scatter(world: World, x: list[Tensor], op: str = "sum") -> list[Tensor]:
+    shares = _stacked_reduction(x, op).tensor_split(len(x))
+    return [share.to(device) for share, device in zip(shares, world.devices, strict=True)]
 
 
 def _bus_factor(ranks: int) -> float:
@@ -177,10 +190,9 @@ EXPERIMENTS = (
         name="all_reduce",
         summary="Every rank gets the sum, or another reduction, of all ranks' tensors.",
         parameters=(RANKS, TOKENS, HIDDEN, NUMBER, OP),
-        make_inputs=_inputs,
-        revealing_inputs=revealing_terms,
+        make_inputs=random_rows,
+        revealing_inputs=_revealing_terms,
         oracle=_oracle,
-        message_bytes=tensor_bytes,
         bus_factor=_bus_factor,
         floor_bytes=lambda point: _floor_bytes(point, 2),
         operation=all_reduce,
@@ -213,7 +225,6 @@ EXPERIMENTS = (
         make_inputs=_fused_inputs,
         revealing_inputs=_revealing_fused_inputs,
         oracle=_fused_oracle,
-        message_bytes=tensor_bytes,
         bus_factor=_bus_factor,
         floor_bytes=lambda point: _floor_bytes(point, 4),
         operation=all_reduce_rmsnorm,
@@ -229,5 +240,30 @@ EXPERIMENTS = (
         kernels=tuple(config.KERNELS.values()),
         check_points=(*_CHECK_POINTS, {"tokens": 37, "hidden": 512}),  # the last in several steps
         configurations=_configurations,
+    ),
+    Experiment(
+        name="reduce_scatter",
+        summary="Every rank gets its own [tokens, hidden] share of the reduction.",
+        parameters=(RANKS, TOKENS, HIDDEN, NUMBER, OP),
+        make_inputs=lambda point, draw: random_rows(_whole(point), draw),
+        revealing_inputs=lambda point, draw: _revealing_terms(_whole(point), draw),
+        oracle=_scatter_oracle,
+        message_bytes=all_parts_bytes,
+        bus_factor=share_for_peers,
+        # The inputs, the outputs, and all terms but the owners' written and read once.
+        floor_bytes=lambda point: (3 * point["ranks"] - 1) * all_parts_bytes(point),
+        operation=reduce_scatter,
+        contenders=(ours("workbench"), ours_in_place(), nccl.NCCL, plain_torch(_torch_scatter)),
+        kernels=general_config.KERNELS,
+        options=lambda point, local_ranks: OP.unless_default(point),
+        check_points=(
+            {"tokens": 3, "hidden": 512},
+            {"tokens": 7, "hidden": 4096, "op": "max"},
+            {"tokens": 1, "hidden": 64, "op": "prod"},
+            {"tokens": 0, "hidden": 8},
+            {"tokens": 1, "hidden": 37, "op": "avg"},
+            {"tokens": 2, "hidden": 40},
+            {"tokens": 3, "hidden": 1111, "op": "min"},
+        ),
     ),
 )

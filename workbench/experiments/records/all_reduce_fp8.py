@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.collectives import reference
 from workbench.collectives.all_reduce.api import all_reduce, all_reduce_rmsnorm
 from workbench.collectives.all_reduce.config import GROUP_SIZE
-from workbench.experiments.contenders import ours
+from workbench.experiments.contenders import of_settings, ours
 from workbench.experiments.record import (
     Contender,
     Expected,
@@ -101,14 +101,7 @@ def _then_quantize(trial: Trial) -> list[Setting]:
     out, scales, z = outputs.values()
 
     def run() -> Any:
-        all_reduce_rmsnorm(
-            world,
-            inputs["x"],
-            inputs["weight"],
-            residual=inputs["residual"],
-            out=normed,
-            residual_out=z,
-        )
+        trial.call(all_reduce_rmsnorm, out=normed, residual_out=z)
         quantize(world, normed, _FP8, group_size=GROUP_SIZE, out=out, scales_out=scales)
         return out, scales, z
 
@@ -127,7 +120,7 @@ _BY_ROW = replace(
     oracle=_oracle,
     floor_bytes=_floor_bytes,
     operation=_fused,
-    contenders=(ours("workbench"), Contender("workbench/unfused", _unfused, None, launches=True)),
+    contenders=(ours("workbench"), of_settings("workbench/unfused", _unfused)),
     kernels=(),
     check_points=({"tokens": 7, "hidden": 512}, {"tokens": 2, "hidden": 33}),
     configurations=None,

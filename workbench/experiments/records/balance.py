@@ -1,6 +1,5 @@
 """The load balancer's kernels: counting expert ids, and routing them to slots."""
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor
 
 from workbench.balance import Placement, Statistics, plan, reference, route, synthetic_loads
 from workbench.balance.loads import MAX_EXPERTS
-from workbench.experiments.contenders import ours
+from workbench.experiments.contenders import of_settings, ours
 from workbench.experiments.record import (
     RANKS,
     Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -40,7 +40,7 @@ def placement_at(point: Point) -> Placement:
     return _placement(point["ranks"], point["experts"], point["shares"])
 
 
-def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _inputs(point: Point, draw: Draw) -> PerRank:
     """Ids as those loads give them, of which one in a hundred names no expert."""
     loads = synthetic_loads(2, 1, point["experts"])[1, 0]
     ids = []
@@ -102,12 +102,11 @@ EXPERIMENTS = (
         make_inputs=_inputs,
         oracle=_routes,
         message_bytes=_id_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=lambda point: 2 * point["ranks"] * _id_bytes(point),
         operation=route,
         contenders=(
             ours("workbench"),
-            Contender("workbench/with-statistics", _route_and_count, None, launches=True),
+            of_settings("workbench/with-statistics", _route_and_count),
             Contender("torch", _torch_route),
         ),
         positional=("expert_ids",),
@@ -121,10 +120,9 @@ EXPERIMENTS = (
         make_inputs=_inputs,
         oracle=_counts,
         message_bytes=_id_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=lambda point: point["ranks"] * _id_bytes(point),
         contenders=(
-            Contender("workbench", _count, None, launches=True),
+            of_settings("workbench", _count),
             Contender("torch", _torch_count),
         ),
         positional=("expert_ids",),

@@ -5,21 +5,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from workbench.experiments.contenders import of_settings
 from workbench.experiments.record import (
     FLOAT,
     HIDDEN,
     RANKS,
     TOKENS,
-    Contender,
     Expected,
     Experiment,
+    PerRank,
+    Point,
     Setting,
     Trial,
+    random_rows,
     tensor_bytes,
 )
 from workbench.layers.model.link import Link
 from workbench.runtime.launch.kernel import Kernel
 from workbench.runtime.tensors import ceil_div
+
+
+def _oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
+    x = inputs["x"]
+    return {"out": Expected([x[-1], *x[:-1]], x[0].dtype, rounded=False)}
 
 
 def _ours(trial: Trial, kernel: Kernel | None = None) -> list[Setting]:
@@ -47,18 +55,10 @@ EXPERIMENTS = (
         name="hand_over",
         summary="Every rank puts a layer's cache of `tokens` tokens into the next rank's.",
         parameters=(RANKS, replace(TOKENS, least=1), replace(HIDDEN, default=1024), FLOAT),
-        make_inputs=lambda point, draw: {
-            "x": [draw(point["tokens"], point["hidden"]) for _ in range(point["ranks"])]
-        },
-        oracle=lambda inputs, point: {
-            "out": Expected(
-                [inputs["x"][-1], *inputs["x"][:-1]], inputs["x"][0].dtype, rounded=False
-            )
-        },
-        message_bytes=tensor_bytes,
-        bus_factor=lambda ranks: 1.0,
+        make_inputs=random_rows,
+        oracle=_oracle,
         floor_bytes=lambda point: 2.0 * point["ranks"] * tensor_bytes(point),
-        contenders=(Contender("workbench", _ours, tolerance=None, launches=True),),
+        contenders=(of_settings("workbench", _ours),),
         kernels=("hand_over",),
         with_kernel=_ours,
         check_points=({"tokens": 3, "hidden": 264}, {"tokens": 1, "hidden": 5}),

@@ -1,6 +1,5 @@
 """The Helix exchange, alone and fused with the merge."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,11 +14,11 @@ from workbench.collectives.helix.api import (
     max_channels,
 )
 from workbench.collectives.helix.config import EXCHANGE_KERNELS
-from workbench.experiments.contenders import ours, plain_torch
+from workbench.experiments.contenders import of_settings, ours, plain_torch
 from workbench.experiments.peers import flashinfer_helix
 from workbench.experiments.record import (
     RANKS,
-    Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -38,7 +37,7 @@ HALF = Parameter("dtype", "bfloat16", ("bfloat16", "float16"))
 CHANNELS = Parameter("channels", 0, (0, 1, 2, 4, 8, 16))
 
 
-def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _inputs(point: Point, draw: Draw) -> PerRank:
     rows, ranks = (point["entries"], point["ranks"]), range(point["ranks"])
     return {
         "partial_o": [draw(*rows, point["dim"]) for _ in ranks],
@@ -48,7 +47,7 @@ def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
     }
 
 
-def _revealing_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _revealing_inputs(point: Point, draw: Draw) -> PerRank:
     one = partial(draw, point["entries"], point["ranks"], point["dim"])
     return {**_inputs(point, draw), "partial_o": exact_terms(point["ranks"], one)}
 
@@ -171,7 +170,7 @@ EXPERIMENTS = (
         operation=helix_reduce,
         contenders=(
             ours("workbench"),
-            Contender("workbench/unfused", _unfused, tolerance=None, launches=True),
+            of_settings("workbench/unfused", _unfused),
             flashinfer_helix.FUSED_MERGE,
             flashinfer_helix.EXCHANGE_THEN_MERGE,
             plain_torch(_torch_reduce),

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workbench import layers
-from workbench.experiments.contenders import ours
+from workbench.experiments.contenders import of_settings, ours
 from workbench.experiments.peers.torch_compile import torch_contenders
 from workbench.experiments.record import (
     FLOAT,
@@ -19,6 +19,7 @@ from workbench.experiments.record import (
     RANKS,
     TOKENS,
     Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -34,7 +35,6 @@ from workbench.experiments.rounding import FLOAT32_NOISE, Bounded, norm_terms
 from workbench.runtime.tensors import ceil_div
 from workbench.runtime.world import World
 
-Draw = Callable[..., Tensor]
 Tensors = dict[str, Tensor]  # of one rank
 _FP8 = torch.float8_e4m3fn
 _SOFTMAX_HEADS, _HEAD_DIM, _PAGE, _GROUP = 8, 128, 16, 128
@@ -237,7 +237,6 @@ def _experiment(
         revealing_inputs=partial(all_inputs, revealing) if revealing else None,
         oracle=all_expected,
         message_bytes=message_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=lambda point: point["ranks"] * moved_bytes(point),
         contenders=(own or ours("workbench"), *torch_contenders(in_torch)),
         options=lambda point, ranks: options(point),
@@ -310,6 +309,6 @@ EXPERIMENTS = (
         _qkv_bytes,
         lambda point: 2 * _qkv_bytes(point) + 4 * _HEAD_DIM * point["tokens"],
         revealing=_revealing_rope_inputs,
-        own=Contender("workbench", _our_rope, tolerance=None, launches=True),
+        own=of_settings("workbench", _our_rope),
     ),
 )

@@ -1,7 +1,7 @@
 """The MoE gate, and dispatch with combine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from os import PathLike, fspath
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.experiments.contenders import ours
+from workbench.experiments.contenders import of_settings, ours
 from workbench.experiments.peers import flashinfer_moe
 from workbench.experiments.record import (
     FLOAT,
@@ -18,6 +18,7 @@ from workbench.experiments.record import (
     RANKS,
     TOKENS,
     Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -25,6 +26,7 @@ from workbench.experiments.record import (
     Point,
     Setting,
     Trial,
+    random_rows,
     tensor_bytes,
 )
 from workbench.experiments.rounding import FLOAT32_NOISE, Bounded, bounds_of, total
@@ -62,13 +64,11 @@ def _gate_options(point: Point, local_ranks: Sequence[int] = ()) -> dict[str, An
     return chosen | {"top_groups": min(point["top_groups"], point["groups"]), "scale": 2.5}
 
 
-def _gate_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _gate_inputs(point: Point, draw: Draw) -> PerRank:
     """Rows in which no two scores are so close that rounding could change the choice."""
     experts, options = point["experts"], _gate_options(point)
-    if (
-        experts % point["groups"]
-        or point["top_k"] > experts // point["groups"] * options["top_groups"]
-    ):
+    in_a_group, left = divmod(experts, point["groups"])
+    if left or point["top_k"] > in_a_group * options["top_groups"]:
         raise InvalidArgument(f"{experts} experts do not go with {options}.")
     size = 1 / experts if point["scoring"] == "softmax" else 1.0
     rows, bias = draw(256, experts), 0.1 * size * draw(experts).float()
@@ -137,8 +137,16 @@ def _gate_in_torch(trial: Trial) -> list[Setting]:
     return [Setting(run)]
 
 
-def _exchange_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
-    x = [draw(point["tokens"], point["hidden"]) for _ in range(point["ranks"])]
+def _logit_bytes(point: Point) -> int:
+    return tensor_bytes({**point, "hidden": point["experts"]})
+
+
+def _gate_floor(point: Point) -> int:
+    return int(point["ranks"] * (_logit_bytes(point) + 8 * point["tokens"] * point["top_k"]))
+
+
+def _exchange_inputs(point: Point, draw: Draw) -> PerRank:
+    x = random_rows(point, draw)["x"]
     seed = int(draw(4).float().abs().sum() * 1e6)
     shape = point["ranks"] * point["tokens"], point["experts"], point["top_k"]
     drawn = draw_routing(*shape, point["routing"], seed=seed, device=x[0].device)
@@ -180,18 +188,17 @@ def _stays_in_place(point: Point) -> bool:
     return (point["layout"], point["wire"]) == ("by_rank", "native")
 
 
+def exchange_at(trial: Trial, **options: Any) -> Exchange:
+    point, dtype = trial.point, trial.inputs["x"][0].dtype
+    options |= {name: point[name] for name in ("experts", "hidden", "top_k", "layout")}
+    most = max(point["tokens"], 1)
+    return Exchange(trial.world, max_tokens=most, dtype=dtype, in_flight=1, **options)
+
+
 def _round_trip(trial: Trial, kernel: Kernel | None = None, in_place: bool = True) -> list[Setting]:
     point, outputs, dtype = trial.point, trial.fresh_outputs(), trial.inputs["x"][0].dtype
-    exchange = Exchange(
-        trial.world,
-        **{name: point[name] for name in ("experts", "hidden", "top_k", "layout")},
-        max_tokens=max(point["tokens"], 1),
-        dtype=dtype,
-        in_flight=1,
-        fp8=point["wire"] == "fp8",
-        in_place=in_place and _stays_in_place(point),
-        kernel=kernel,
-    )
+    in_place = in_place and _stays_in_place(point)
+    exchange = exchange_at(trial, fp8=point["wire"] == "fp8", in_place=in_place, kernel=kernel)
     widened = None
     if point["wire"] == "fp8":  # widening is the experts' work, so it is done once, untimed
         sent = exchange.dispatch(*trial.inputs.values())
@@ -239,15 +246,8 @@ EXPERIMENTS = (
         ),
         make_inputs=_gate_inputs,
         oracle=_gate_oracle,
-        message_bytes=lambda point: tensor_bytes({**point, "hidden": point["experts"]}),
-        bus_factor=lambda ranks: 1.0,
-        floor_bytes=lambda point: (
-            point["ranks"]
-            * (
-                tensor_bytes({**point, "hidden": point["experts"]})
-                + 8 * point["tokens"] * point["top_k"]
-            )
-        ),
+        message_bytes=_logit_bytes,
+        floor_bytes=_gate_floor,
         operation=_gate,
         contenders=(ours("workbench"), flashinfer_moe.GATE, Contender("torch", _gate_in_torch)),
         positional=("logits",),
@@ -267,17 +267,11 @@ EXPERIMENTS = (
         ),
         make_inputs=_exchange_inputs,
         oracle=_exchange_oracle,
-        message_bytes=tensor_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=_exchange_floor,
         contenders=(
-            Contender("workbench", _round_trip, tolerance=None, launches=True),
-            Contender(
-                "workbench/out-of-place",
-                partial(_round_trip, in_place=False),
-                tolerance=None,
-                launches=True,
-                by_default=False,
+            of_settings("workbench", _round_trip),
+            of_settings(
+                "workbench/out-of-place", partial(_round_trip, in_place=False), by_default=False
             ),
             *flashinfer_moe.EXCHANGE,
         ),

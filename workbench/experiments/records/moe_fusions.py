@@ -1,6 +1,5 @@
 """The MoE calls that do two things in one launch, beside the launches that they replace."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,8 +10,10 @@ from torch import Tensor
 from workbench import balance
 from workbench.balance import reference as balance_reference
 from workbench.collectives.reference import all_reduce_rmsnorm
+from workbench.experiments.contenders import of_settings
 from workbench.experiments.record import (
     Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -26,13 +27,13 @@ from workbench.experiments.records import moe
 from workbench.experiments.records.balance import SHARES, placement_at
 from workbench.experiments.rounding import Bounded, bounds_of, norm_terms, rms_norm
 from workbench.layers.rows.norms import norm
-from workbench.moe import Exchange, gate, reference
+from workbench.moe import gate, reference
 from workbench.runtime.launch.kernel import Kernel
 
 _GATE, _EXCHANGE = moe.EXPERIMENTS
 
 
-def _exchange_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _exchange_inputs(point: Point, draw: Draw) -> PerRank:
     """Tokens and weights have so few bits that float32 sums are exact in any order."""
     sent, weight = _EXCHANGE.make_inputs(point, draw), draw(point["hidden"])
     added = ["residual", *["shared"] * point["shared"]]
@@ -45,7 +46,7 @@ def _exchange_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
     }
 
 
-def _revealing_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _revealing_inputs(point: Point, draw: Draw) -> PerRank:
     inputs, one = _exchange_inputs(point, draw), partial(draw, point["tokens"], point["hidden"])
     names = [name for name in ("x", "residual", "shared") if name in inputs]
     # A token comes back up to top_k times, so its terms must leave room for that many.
@@ -84,20 +85,9 @@ def _exchange_oracle(inputs: PerRank, point: Point) -> dict[str, Expected]:
 
 
 def _round_trip(trial: Trial, kernel: Kernel | None = None, fused: bool = True) -> list[Setting]:
-    point, inputs, outputs = trial.point, trial.inputs, trial.fresh_outputs()
-    exchange = Exchange(
-        trial.world,
-        **{name: point[name] for name in ("experts", "hidden", "top_k", "layout")},
-        max_tokens=max(point["tokens"], 1),
-        dtype=inputs["x"][0].dtype,
-        in_flight=1,
-        kernel=kernel,
-    )
-    options: dict[str, Any] = {
-        "weight": inputs["weight"],
-        "residual": inputs["residual"],
-        **outputs,
-    }
+    inputs, outputs = trial.inputs, trial.fresh_outputs()
+    exchange = moe.exchange_at(trial, kernel=kernel)
+    options: dict[str, Any] = {name: inputs[name] for name in ("weight", "residual")} | {**outputs}
 
     def run() -> Any:
         sent = exchange.dispatch(inputs["x"], inputs["ids"], inputs["weights"])
@@ -149,14 +139,12 @@ EXPERIMENTS = (
         make_inputs=_exchange_inputs,
         revealing_inputs=_revealing_inputs,
         oracle=_exchange_oracle,
-        message_bytes=tensor_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=lambda point: (
             _EXCHANGE.floor_bytes({**point, "wire": "native"})
             + (2 + point["shared"]) * point["ranks"] * tensor_bytes(point)
         ),
         contenders=(
-            Contender("workbench", _round_trip, tolerance=None, launches=True),
+            of_settings("workbench", _round_trip),
             # The norm's own kernel rounds once for both terms, so its bits differ.
             Contender("workbench/unfused", partial(_round_trip, fused=False), launches=True),
         ),
@@ -178,8 +166,8 @@ EXPERIMENTS = (
         ),
         operation=None,
         contenders=(
-            Contender("workbench", _gate_and_route, None, launches=True),
-            Contender("workbench/unfused", partial(_gate_and_route, fused=False), None, True),
+            of_settings("workbench", _gate_and_route),
+            of_settings("workbench/unfused", partial(_gate_and_route, fused=False)),
         ),
         with_kernel=_gate_and_route,
         check_points=({"tokens": 3}, {"tokens": 13, "shares": "load-aware"}),

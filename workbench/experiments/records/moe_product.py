@@ -1,16 +1,15 @@
 """The kernel that streams experts' matrices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from workbench.experiments.contenders import of_settings
 from workbench.experiments.record import (
     HIDDEN,
     RANKS,
     TOKENS,
-    Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -28,7 +27,7 @@ from workbench.runtime.launch.kernel import Kernel
 _FLOAT32_SUMS = 2**-20  # of the sum of the products' sizes; a tensor core cuts its terms off
 
 
-def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _inputs(point: Point, draw: Draw) -> PerRank:
     """Experts get random shares of the rows, and some none."""
     if point["hidden"] % 16:
         raise InvalidArgument(f"hidden must be a multiple of 16, not {point['hidden']}.")
@@ -43,7 +42,7 @@ def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
     return {"x": x, "matrices": values, "offsets": offsets, "scales": scales}
 
 
-def _revealing_inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _revealing_inputs(point: Point, draw: Draw) -> PerRank:
     return _inputs(point, lambda *shape: draw(*shape).abs())
 
 
@@ -93,7 +92,7 @@ EXPERIMENTS = (
         revealing_inputs=_revealing_inputs,
         oracle=_oracle,
         message_bytes=_matrix_bytes,
-        contenders=(Contender("workbench", _settings, tolerance=None, launches=True),),
+        contenders=(of_settings("workbench", _settings),),
         kernels=("moe_product",),
         with_kernel=_settings,
         check_points=(

@@ -1,7 +1,7 @@
 """All-gather, broadcast and all-to-all."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -21,8 +21,8 @@ from workbench.experiments.record import (
     Expected,
     Experiment,
     Parameter,
-    PerRank,
     Point,
+    random_rows,
     tensor_bytes,
 )
 from workbench.runtime.tensors import require_integer
@@ -43,10 +43,6 @@ _CHECK_POINTS: tuple[Point, ...] = (
     {"tokens": 2, "hidden": 40},
     {"tokens": 3, "hidden": 1111, "dtype": "uint8"},
 )
-
-
-def _inputs(point: Point, draw: Callable[..., Tensor], parts: int = 1) -> PerRank:
-    return {"x": [draw(parts * point["tokens"], point["hidden"]) for _ in range(point["ranks"])]}
 
 
 def _moved(outputs: list[Tensor]) -> dict[str, Expected]:
@@ -113,7 +109,7 @@ EXPERIMENTS = (
         name="all_gather",
         summary="Every rank gets all ranks' [tokens, hidden] tensors, joined in rank order.",
         parameters=_SHAPE,
-        make_inputs=_inputs,
+        make_inputs=random_rows,
         oracle=lambda inputs, point: _moved([torch.cat(inputs["x"])] * point["ranks"]),
         message_bytes=all_parts_bytes,
         bus_factor=share_for_peers,
@@ -126,10 +122,8 @@ EXPERIMENTS = (
         name="broadcast",
         summary="Every rank gets the root's tensor, in place.",
         parameters=(*_SHAPE, _ROOT),
-        make_inputs=_inputs,
+        make_inputs=random_rows,
         oracle=lambda inputs, point: _moved([inputs["x"][_root(point)]] * point["ranks"]),
-        message_bytes=tensor_bytes,
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=all_parts_bytes,
         operation=broadcast,
         contenders=(*_OURS, NCCL, plain_torch(_torch_broadcast)),
@@ -141,7 +135,7 @@ EXPERIMENTS = (
         name="all_to_all",
         summary="Every rank sends each peer its own [tokens, hidden] part; on average, if uneven.",
         parameters=(*_SHAPE, _SPLITS),
-        make_inputs=lambda point, draw: _inputs(point, draw, point["ranks"]),
+        make_inputs=lambda point, draw: random_rows(point, draw, point["ranks"]),
         oracle=lambda inputs, point: _moved(_exchanged(inputs["x"], _sent_rows(point))),
         message_bytes=all_parts_bytes,
         bus_factor=share_for_peers,

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.experiments.contenders import of_settings
 from workbench.experiments.figures import latency_columns
 from workbench.experiments.record import (
     RANKS,
-    Contender,
+    Draw,
     Expected,
     Experiment,
     Parameter,
@@ -70,7 +71,7 @@ def _messages(point: Point) -> int:
     return int(point.get("producers", 1) * point.get("burst", 1))
 
 
-def _inputs(point: Point, draw: Callable[..., Tensor]) -> PerRank:
+def _inputs(point: Point, draw: Draw) -> PerRank:
     if (nbytes := point["nbytes"] * _messages(point)) > _MAX_PAYLOAD:
         raise ResourceExhausted(f"A rank sends at most {_MAX_PAYLOAD} bytes, not {nbytes}.")
     words = (draw(ceil_div(nbytes, 4)) for _ in range(point["ranks"]))
@@ -119,9 +120,8 @@ def _slowest(world: World, clocks: list[Tensor]) -> tuple[float, list[Rounds]]:
     """A launch's mean on its slowest rank, and this process's rounds."""
     world.synchronize()
     timed = [rounds for each in clocks if (rounds := read_clocks(each))]
-    return max(
-        world.rendezvous("a sample", max((each.mean_us for each in timed), default=0.0))
-    ), timed
+    own = max((each.mean_us for each in timed), default=0.0)
+    return max(world.rendezvous("a sample", own)), timed
 
 
 def _figures(
@@ -188,10 +188,9 @@ def _experiment(
         make_inputs=_inputs,
         oracle=oracle,
         message_bytes=lambda point: int(point["nbytes"]),
-        bus_factor=lambda ranks: 1.0,
         floor_bytes=floor_bytes,
         operation=operation,
-        contenders=(Contender("workbench", settings, tolerance=None, launches=True),),
+        contenders=(of_settings("workbench", settings),),
         kernels=(call.__name__,),
         size="nbytes",
         options=lambda point, local_ranks: {"point": point},
