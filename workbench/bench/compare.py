@@ -174,10 +174,8 @@ def _judge(a: dict[str, Any], b: dict[str, Any], threshold: float) -> dict[str, 
         return row | {"verdict": WRONG, "note": b.get("note") or "B is wrong."}
     old, new = _log_samples(a), _log_samples(b)
     if not a["correct"] or not len(old) or not len(new):
-        return row | {
-            "verdict": INCONCLUSIVE,
-            "note": "Untimed." if a["correct"] else "A is wrong.",
-        }
+        note = "Untimed." if a["correct"] else "A is wrong."
+        return row | {"verdict": INCONCLUSIVE, "note": note}
     # Hodges and Lehmann's estimate, with the interval of the rank-sum test: times are not normal.
     ratios = np.exp(np.sort(np.subtract.outer(new, old), axis=None))
     row["ratio"] = float(np.median(ratios))
@@ -186,10 +184,6 @@ def _judge(a: dict[str, Any], b: dict[str, Any], threshold: float) -> dict[str, 
     if outside < 0 or min(len(old), len(new)) < LEAST_SAMPLES:
         return row | {"verdict": INCONCLUSIVE, "note": f"Fewer than {LEAST_SAMPLES} samples."}
     low, high = float(ratios[max(outside - 1, 0)]), float(ratios[-max(outside, 1)])
-    verdict = SLOWER if low > 1 + threshold else FASTER if high < 1 / (1 + threshold) else None
-    return row | {
-        "ratio_low": low,
-        "ratio_high": high,
-        "verdict": verdict or INCONCLUSIVE,
-        "note": "",
-    }
+    verdict = FASTER if high < 1 / (1 + threshold) else INCONCLUSIVE
+    verdict = SLOWER if low > 1 + threshold else verdict
+    return row | {"ratio_low": low, "ratio_high": high, "verdict": verdict, "note": ""}

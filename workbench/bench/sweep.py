@@ -74,11 +74,8 @@ def sweep(
     seed, samples = require_integer("seed", seed, 0), require_integer("samples", samples, 1, 10_000)
 
     calls = None if calls is None else require_integer("calls", calls, 1, 100_000)
-    counts = (
-        calls,
-        require_integer("warmup", warmup, 0, 100_000),
-        require_integer("checks", checks, 1, 1000),
-    )
+    warmup = require_integer("warmup", warmup, 0, 100_000)
+    checks = require_integer("checks", checks, 1, 1000)
     lossy = require_number("rtol", rtol, 0), require_number("atol", atol, 0)
     if world is not None and world.processes.rank:
         progress = False
@@ -87,7 +84,7 @@ def sweep(
     with progress_bar(record.name, len(points), progress) as advance:
         for ranks, same_ranks in groupby(points, key=lambda point: point["ranks"]):
             per_rank = streams == "per-rank" or (with_peers and ranks <= MAX_RANK_STREAMS)
-            method = Method(mode, per_rank, samples, *counts, *lossy)
+            method = Method(mode, per_rank, samples, calls, warmup, checks, *lossy)
             own = nullcontext(world) if world else World(ranks, backend=backend, seed=seed)
             with own as running:
                 for found in _measure_all(record, running, list(same_ranks), chosen, method, seed):

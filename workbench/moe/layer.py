@@ -18,8 +18,8 @@ from workbench.collectives.movement.api import all_gather
 from workbench.models import SCORINGS, ModelShape
 from workbench.moe import transformers_block
 from workbench.moe.exchange.api import Exchange
-from workbench.moe.exchange.combine_norm import Norm
 from workbench.moe.exchange.handles import Dispatched
+from workbench.moe.exchange.payload import Norm
 from workbench.moe.experts import MOST_STREAMED_ROWS, Experts, require_activation, run_experts
 from workbench.moe.gating import Routing, gate, valid_counts
 from workbench.moe.product import can_stream, product

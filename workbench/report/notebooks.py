@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 import nbformat
 
 from workbench.formats.results import read_text
+from workbench.runtime.children import environment
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.files import INSTALLED, NOTEBOOKS, replacing
 from workbench.runtime.jit import nvcc
@@ -78,20 +79,6 @@ def notebooks_to_edit(folder: Path) -> Path:
             with replacing(folder / path.name) as draft:
                 shutil.copyfile(path, draft)
     return folder
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 @contextmanager

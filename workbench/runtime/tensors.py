@@ -132,11 +132,16 @@ def uniform(group: Ranks, name: str, value: Tensors, *, shared: bool = False) ->
 
 
 def output(
-    group: Ranks, name: str, value: Tensors | None, shape: Sequence[int], dtype: torch.dtype
+    group: Ranks,
+    name: str,
+    value: Tensors | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    strided: bool = False,
 ) -> list[Tensor]:
     if value is None:
         return [torch.empty(shape, dtype=dtype, device=device) for device in group.devices]
-    tensors = per_rank(group, name, value)
+    tensors = per_rank(group, name, value, strided=strided)
     require_like(name, tensors, shape, dtype)
     return tensors
 

@@ -67,13 +67,10 @@ def helix_all_to_all(
     """
     layout, o = fields.partial_outputs(group, "partial_o", partial_o, rank_dim, group.size)
     stats = fields.statistics(group, "softmax_stats", softmax_stats, layout, None)
+    pairs = zip(("out.o", "out.stats"), _pair(out, "o, stats"), (o[0], stats[0]), strict=True)
     writes = {
-        f"out.{name}": fields.output_tensors(
-            group, f"out.{name}", given, like[0].shape, like[0].dtype
-        )
-        for name, given, like in zip(
-            ("o", "stats"), _pair(out, "o, stats"), (o, stats), strict=True
-        )
+        name: output(group, name, given, like.shape, like.dtype, strided=True)
+        for name, given, like in pairs
     }
     result = Exchanged(*[like_input(each, partial_o) for each in writes.values()])
     return Work(
@@ -167,13 +164,12 @@ def _merge_outputs(
     """What a merge writes, and what the caller gets."""
     of_o, of_lse = _pair(out, "o, lse") if return_lse else (out, None)
     shape = (*layout.outer, *layout.inner)
-    merged = fields.output_tensors(group, "out", of_o, (*shape, layout.dim), dtype)
+    merged = output(group, "out", of_o, (*shape, layout.dim), dtype, strided=True)
     if not return_lse:
         return {"out": merged}, like_input(merged, given)
     lse = output(group, "out.lse", of_lse, shape, torch.float32)
-    return {"out": merged, "out.lse": lse}, Merged(
-        like_input(merged, given), like_input(lse, given)
-    )
+    result = Merged(like_input(merged, given), like_input(lse, given))
+    return {"out": merged, "out.lse": lse}, result
 
 
 def _fields(named: Named, axis: int, merges: bool) -> tuple[Layout, list[Field]]:
@@ -222,9 +218,8 @@ def _reduce(group: Group, named: Named, axis: int, kind: str, kernel: Kernel | N
     if not group.world.maps_memory:
         o, stats = helix_all_to_all(group, found[0].tensors, found[1].tensors, rank_dim=axis)
         return _merge(group, {**named, "partial_o": o, "softmax_stats": stats}, axis, kind)
-    problem = Problem(
-        layout, found[0].tensors[0].dtype, kind, kernel=edited(kernel, ["helix_reduce"])
-    )
+    asked = edited(kernel, ["helix_reduce"])
+    problem = Problem(layout, found[0].tensors[0].dtype, kind, kernel=asked)
     _launch_merge(_plan(group, config.choose_reduce, problem, kernel, "helix_reduce"), found)
 
 

@@ -168,16 +168,10 @@ def choose_exchange(share: Share, problem: Problem) -> Config:
     if channels == 0:
         tuned = share.tuned("helix_all_to_all", layout.entries, dim=layout.dim, stats=stats_words)
         channels = int(tuned.get("channels", 0))
-    row_packs, stats_packs, lanes = (
-        layout.dim // 8,
-        ceil_div(stats_words, 4),
-        _lanes(share, _THREADS),
-    )
+    row_packs, stats_packs = layout.dim // 8, ceil_div(stats_words, 4)
+    lanes, packs = _lanes(share, _THREADS), layout.entries * row_packs
     small = not channels and _small_grid(share, layout.entries * (row_packs + stats_packs))
-    packs, stats_bytes = (
-        layout.entries * row_packs,
-        2 * 16 * share.ranks * layout.entries * stats_packs,
-    )
+    stats_bytes = 2 * 16 * share.ranks * layout.entries * stats_packs
     direct = place and stats_bytes <= workspace_size(share, "staging") and packs <= MAX_PACKS
     # A smaller call is over before a handshake and a fence would be.
     large = packs > _DIRECT_PACKS_A_THREAD * share.budget.multiprocessors * lanes
@@ -228,15 +222,10 @@ def choose_reduce(share: Share, problem: Problem) -> Config:
         return (row - math.gcd(row, tile) + tile - 1) // row + 1
 
     tiles = _tile(share, problem.layout.entries * row, 0, entries_touched)
-    config, tile = (
-        _tiled(share, "helix_reduce", tiles, f"with {problem.stats}"),
-        tiles.lanes * tiles.depth,
-    )
-    constants = {**config.constants, "stats_lanes": tiles.stats_lanes}
-    constants |= {
-        "kind": STATS_KINDS.index(problem.stats),
-        "words": _unit_words(4 * tile, config.threads),
-    }
+    config = _tiled(share, "helix_reduce", tiles, f"with {problem.stats}")
+    tile, kind = tiles.lanes * tiles.depth, STATS_KINDS.index(problem.stats)
+    constants = {**config.constants, "stats_lanes": tiles.stats_lanes, "kind": kind}
+    constants["words"] = _unit_words(4 * tile, config.threads)
     nbytes = share.ranks * (16 * tile + 8 * tiles.stats_lanes)
     config = replace(config, defines={"T": problem.dtype}, constants=constants, shared_bytes=nbytes)
     return _communicating(share, problem, config, tiles.single)

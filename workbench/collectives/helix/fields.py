@@ -130,16 +130,6 @@ def statistics(
     return tensors
 
 
-def output_tensors(
-    group: Group, name: str, value: Tensors | None, shape: Sequence[int], dtype: torch.dtype
-) -> list[Tensor]:
-    if value is None:
-        return [torch.empty(shape, dtype=dtype, device=device) for device in group.devices]
-    tensors = per_rank(group, name, value, strided=True)
-    require_like(name, tensors, shape, dtype)
-    return tensors
-
-
 def require_apart(outputs: Sequence[Field], inputs: Sequence[Field]) -> None:
     """Refuse outputs that may overlap anything. Fields may lie in each other's padding."""
     for field in outputs:

@@ -64,10 +64,8 @@ def choose(share: Share, problem: Move) -> Config:
     is_broadcast = pattern == Pattern.BROADCAST
     padded = sum(ceil_div(each, CHUNK_BYTES) * CHUNK_BYTES for each in row_bytes)
     streamed = even and steps.is_streamed(share, padded * (1 if is_broadcast else ranks))
-    constants, words = (
-        {"pattern": pattern, "streamed": streamed},
-        3 * len(row_bytes) + ranks * (not even),
-    )
+    constants = {"pattern": pattern, "streamed": streamed}
+    words = 3 * len(row_bytes) + ranks * (not even)
     config = replace(config, constants=constants, numbers=listed, list_words=words)
     if is_broadcast:  # the peers hold a share each
         padded = ceil_div(padded, max(ranks - 1, 1))

@@ -10,9 +10,9 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from workbench.moe.exchange import config, operations, traced
-from workbench.moe.exchange.combine_norm import Norm
 from workbench.moe.exchange.config import BOTH, RECEIVE, SEND
 from workbench.moe.exchange.handles import Dispatched, Pending, eagerly
+from workbench.moe.exchange.payload import Norm
 from workbench.moe.exchange.slot import Sizes, Slot
 from workbench.moe.gating import MAX_TOP_K
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented

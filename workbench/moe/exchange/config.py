@@ -111,11 +111,8 @@ def choose_dispatch(share: Share, problem: Dispatch) -> Config:
     }
     details = f"{_describe(sizes, slot, halves)}, sent as {wire.width} {dtype_name(wire.dtype)}"
     details += f" and {wire.scale_bytes} bytes of scales" * bool(wire.scale_bytes)
-    rule = (
-        "the call asked for it"
-        if asked
-        else f"a warp for each piece {'fits' if small else 'does not fit'}"
-    )
+    fits = "fits" if small else "does not fit"
+    rule = "the call asked for it" if asked else f"a warp for each piece {fits}"
     config = Config(
         "moe_dispatch_small" if small else "moe_dispatch",
         rule,
@@ -240,13 +237,8 @@ def _spread_token(share: Share, sizes: Sizes) -> tuple[int, int, int]:
 def choose_sort(share: Share, sizes: Sizes) -> Config:
     count = sizes.rows * sizes.top_k
     threads = min(ceil_div(count, 32 * 8) * 32, 2 * share.budget.threads)
-    return Config(
-        "moe_sort",
-        "a block for each local expert",
-        sizes.rank_experts,
-        threads,
-        numbers={"count": count},
-    )
+    rule = "a block for each local expert"
+    return Config("moe_sort", rule, sizes.rank_experts, threads, numbers={"count": count})
 
 
 def choose_pack(share: Share, problem: tuple[Sizes, Format]) -> Config:

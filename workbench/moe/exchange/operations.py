@@ -7,9 +7,8 @@ from torch import Tensor
 
 from workbench.collectives.all_reduce.api import Normed
 from workbench.moe.exchange import config
-from workbench.moe.exchange.combine_norm import Norm
 from workbench.moe.exchange.config import RECEIVE, SEND
-from workbench.moe.exchange.payload import payload, require_aligned, require_outside
+from workbench.moe.exchange.payload import Norm, payload, require_aligned, require_outside
 from workbench.moe.exchange.slot import Area, Format, Slot
 from workbench.moe.gating import rows_like, token_rows
 from workbench.runtime import tensors
@@ -99,10 +98,8 @@ def _dispatch(
 
 def _pack_by_expert(group: Group, slot: Slot, wire: Format) -> None:
     sizes, arrived, packed = slot.sizes, slot.rows(wire, False), slot.rows(wire, True)
-    sorting, packing = (
-        planned(group, config.choose_sort, sizes),
-        planned(group, config.choose_pack, (sizes, wire)),
-    )
+    sorting = planned(group, config.choose_sort, sizes)
+    packing = planned(group, config.choose_pack, (sizes, wire))
     firsts = [rank * sizes.rank_experts for rank in group.local_ranks]
     sorting.launch(ids=arrived.ids, places=slot.places, offsets=slot.offsets, first_expert=firsts)
     names = "values", "scales", "ids", "weights", "sources"

@@ -10,10 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from workbench.moe.exchange.combine_norm import Norm
 from workbench.moe.exchange.handles import Dispatched
 from workbench.moe.exchange.operations import combined
-from workbench.moe.exchange.payload import payload
+from workbench.moe.exchange.payload import Norm, payload
 from workbench.moe.exchange.slot import Sizes, row_shapes
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.groups.group import Group
@@ -63,12 +62,8 @@ def moe_dispatch(exchange: Any, sizes: Sizes, x: Tensors, ids: Tensors, weights:
     read = {"values": values, "value scales": scales, "choices": per_rank(group, "ids", ids)}
     read["shares"] = per_rank(group, "weights", weights)
     counts, offsets = ((sizes.ranks,), torch.int32), ((sizes.rank_experts + 1,), torch.int32)
-    shapes = (
-        *row_shapes(sizes, wire, sizes.by_expert),
-        counts,
-        counts,
-        offsets if sizes.by_expert else None,
-    )
+    shapes = [*row_shapes(sizes, wire, sizes.by_expert), counts, counts]
+    shapes.append(offsets if sizes.by_expert else None)
     copies = {
         name: each and [torch.empty(each[0], dtype=each[1], device=d) for d in group.devices]
         for name, each in zip(Sent._fields[:-1], shapes, strict=True)
@@ -77,26 +72,14 @@ def moe_dispatch(exchange: Any, sizes: Sizes, x: Tensors, ids: Tensors, weights:
     ticket = Ticket(torch.empty((), dtype=torch.int64, device="cpu"), tokens)
     fields: list[Any] = [each and like_input(each, ids) for each in copies.values()]
     written, sent = copies | {"number": [ticket.number]}, Sent(*[*fields, ticket])
-    return Work(
-        _dispatch,
-        read,
-        written,
-        sent,
-        in_place=None,
-        exchange=exchange,
-        in_lists=isinstance(ids, list),
-    )
+    in_lists = isinstance(ids, list)
+    return Work(_dispatch, read, written, sent, in_place=None, exchange=exchange, in_lists=in_lists)
 
 
 def _dispatch(group: Group, named: Named, exchange: Any, in_lists: bool) -> None:
-    x = (
-        named["values"]
-        if named["value scales"] is None
-        else (named["values"], named["value scales"])
-    )
-    sent = exchange.dispatch(
-        x, named["choices"] if in_lists else named["choices"][0], named["shares"]
-    )
+    values, scales, ids = named["values"], named["value scales"], named["choices"]
+    x = values if scales is None else (values, scales)
+    sent = exchange.dispatch(x, ids if in_lists else ids[0], named["shares"])
     for name in filter(named.get, Sent._fields[:-1]):
         for copy, own in zip(named[name], per_rank(group, name, getattr(sent, name)), strict=True):
             copy.copy_(own)

@@ -114,11 +114,9 @@ def from_cuda(
     main = "\n".join([*implied, f'#line {first_line} "{file}"', text, '#line 1 "name="'])
     chosen = f'\nextern "C" {{ __device__ auto wb_chosen = {name}; }}\n' if name else "\n"
     target = gpu_target(architecture)
+    compile_for = _with_nvrtc
     try:
-        compile_for = _with_nvrtc
-        ptx = _with_nvrtc(main + chosen, file, options, f"compute_{target}").decode(
-            errors="replace"
-        )
+        built = compile_for(main + chosen, file, options, f"compute_{target}")
     except CompileError as error:
         if nvcc.find_nvcc() is None:
             raise CompileError(
@@ -126,7 +124,8 @@ def from_cuda(
                 f"{nvcc.INSTALL_ADVICE}"
             ) from None
         compile_for = _with_nvcc
-        ptx = _with_nvcc(main + chosen, file, options, f"compute_{target}").decode(errors="replace")
+        built = compile_for(main + chosen, file, options, f"compute_{target}")
+    ptx = built.decode(errors="replace")
     symbol = _CHOSEN.search(ptx)
     ptx = re.sub(rf'(\.file\s+\d+ ")[^"]*/({re.escape(file)}")', r"\1\2", _CHOSEN.sub("", ptx))
     module = Module(ptx, SourceFiles({file: text}, {file: first_line}, foreign=True))

@@ -140,9 +140,8 @@ class Launcher:
             raise InvalidArgument(
                 f"{self.name} takes over {_MOST_BYTES_BY_VALUE} bytes by value; use a reference."
             )
-        calls = [
-            partial(self._call, *each) for each in zip(self._loaded(world), values, strict=True)
-        ]
+        copies, symbol = self._loaded(world), self._symbol(world)
+        calls = [partial(self._call, symbol, *each) for each in zip(copies, values, strict=True)]
         if not isinstance(world.backend, CpuBackend):
             return self._on_gpus(world, calls)
         with world.deferred():
@@ -184,7 +183,6 @@ class Launcher:
                 with torch.cuda.device(device):
                     copies[-1].wb_load_kernels()
             library._copies[world] = copies
-        self._symbol(world)
         return library._copies[world]
 
     def _symbol(self, world: WorldState) -> str:
@@ -194,13 +192,11 @@ class Launcher:
                 f"{self.library} was built without `{self.name}`. Is it in an anonymous namespace "
                 "or a class, or left out by a macro?"
             )
-        for copy in self.library._copies[world]:
-            vars(copy).setdefault(
-                f"launcher {self.name}", ctypes.cast(copy[found], ctypes.c_void_p)
-            )
         return found
 
-    def _call(self, copy: ctypes.CDLL, values: dict[str, Any], rank: int, stream: int) -> Any:
+    def _call(
+        self, symbol: str, copy: ctypes.CDLL, values: dict[str, Any], rank: int, stream: int
+    ) -> Any:
         ordered = [
             ctypes.c_void_p(stream) if _is_stream(each) else values[each.name]
             for each in self.definition.parameters
@@ -211,9 +207,8 @@ class Launcher:
             raise InvalidArgument(
                 f"{self.name} returns `{returned}`; we take void, an integer or a pointer."
             )
-        ctypes.c_void_p.in_dll(copy, "wb_launcher").value = vars(copy)[
-            f"launcher {self.name}"
-        ].value
+        address = ctypes.cast(copy[symbol], ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(copy, "wb_launcher").value = address
         guard = ctypes.c_void_p.in_dll(copy, "wb_guard").value or 0
         result = ctypes.CFUNCTYPE(result_type, *map(type, ordered))(guard)(*ordered)
         if complaint := ctypes.c_char_p.in_dll(copy, "wb_complaint").value:

@@ -5,20 +5,12 @@ from collections.abc import Callable
 
 from workbench.runtime.errors import ResourceExhausted
 
+_TOLD = "multiprocessors", "dry_run", "sharers"  # to the library
+_FOUND = "blocks", "threads", "cluster", "resident_blocks"  # of its fullest launch
+
 
 class Share(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int)
-        for name in (
-            "multiprocessors",
-            "dry_run",
-            "sharers",
-            "blocks",
-            "threads",
-            "cluster",
-            "resident_blocks",
-        )
-    )
+    _fields_ = tuple((name, ctypes.c_int) for name in (*_TOLD, *_FOUND))
 
     def grid_of(self, launch: Callable[[], object], launches: int) -> dict[str, int] | None:
         """The fullest grid of `launch`, which does not run; None unless `launches` of them fit."""

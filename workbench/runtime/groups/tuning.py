@@ -8,7 +8,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from workbench.runtime.backend.interface import Backend, Budget
 from workbench.runtime.backend.processes import Processes
+from workbench.runtime.children import environment
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.files import digest, read_text, write_text
 from workbench.runtime.jit.code_hash import changed_since
@@ -64,17 +65,9 @@ def tuning_file() -> Path:
     return Path(os.environ.get(FILE_VARIABLE) or default).expanduser()
 
 
-@contextmanager
-def using(path: Path) -> Iterator[None]:
+def using(path: Path) -> AbstractContextManager[None]:
     """Worlds made in the block, and child processes, take `path` for the tuning file."""
-    before, os.environ[FILE_VARIABLE] = os.environ.get(FILE_VARIABLE), str(path)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[FILE_VARIABLE]
-        else:
-            os.environ[FILE_VARIABLE] = before
+    return environment({FILE_VARIABLE: str(path)})
 
 
 def current_checksum() -> str | None:
@@ -102,11 +95,8 @@ class Tuning:
         """The winner at `size`; or between two tuned sizes, the algorithm that won at both."""
         # A launch that fits one share of the GPU may not fit another.
         share = "x".join(map(str, astuple(group.budget())))
-        place = [
-            self._backend.device_name,
-            self._backend.topology,
-            *["multicast"] * group.multicasts,
-        ]
+        place = [self._backend.device_name, self._backend.topology]
+        place += ["multicast"] * group.multicasts
         named = {"ranks": group.size, "share": share, **dict(sorted(shape.items()))}
         case = ", ".join([operation, *place, *(f"{name}={each}" for name, each in named.items())])
         if self._trying is not None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -67,7 +67,7 @@ def _build(
     units: Sequence[str],
     headers: Mapping[str, str],
     flags: Sequence[str],
-    error: Callable[[str], CompileError],
+    advice: str = "",
 ) -> Path:
     """A shared library of the texts `units`, which are compiled side by side."""
     compiler = find_compiler()
@@ -76,7 +76,8 @@ def _build(
     def build(library: Path) -> None:
         def run(*step: str) -> None:
             if (done := _run([*compiler.command, *step], folder)).returncode:
-                raise error(done.stderr.replace("./", ""))
+                log = done.stderr.replace("./", "")[:3000]
+                raise CompileError(f"{name} does not compile:{advice}\n{log}")
 
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             for file, text in (files | dict(headers)).items():
@@ -85,7 +86,8 @@ def _build(
             list(pool.map(partial(run, *_FLAGS, *flags, "-I.", "-c"), files))
             run(*_LINK_FLAGS, *(file.replace(".cpp", ".o") for file in files), "-o", str(library))
 
-    return cached(f"{name}.so", (units, sorted(headers.items()), _FLAGS, flags, compiler), build)
+    key = units, sorted(headers.items()), _FLAGS, flags, compiler
+    return cached(f"{Path(name).stem}.so", key, build)
 
 
 def build_emulator() -> Path:
@@ -95,33 +97,16 @@ def build_emulator() -> Path:
     units: dict[str, str] = defaultdict(str)
     for name in filter(lambda name: name.endswith(".cpp"), files):
         units[name if "/compute/" in name else name.rpartition("/")[0]] += f'#include "{name}"\n'
-    return _build(
-        "emulator",
-        list(units.values()),
-        files,
-        ["-O2", "-ffp-contract=off"],
-        lambda log: CompileError(f"The emulator does not compile. {INSTALL_ADVICE}\n{log[:3000]}"),
-    )
+    flags = ["-O2", "-ffp-contract=off"]
+    return _build("emulator", list(units.values()), files, flags, f" {INSTALL_ADVICE}")
 
 
 def build_host_program(file: str, text: str) -> Path:
     """A file of kernels/host/, to run beside a GPU."""
     main = f'#define WB_HOST 1\n#line 1 "{file}"\n{text}'
-    return _build(
-        Path(file).stem,
-        [main],
-        with_includes(main, {}),
-        ["-O2", "-fno-exceptions"],
-        lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
-    )
+    return _build(file, [main], with_includes(main, {}), ["-O2", "-fno-exceptions"])
 
 
 def build_extension(file: str) -> Path:
     """A file of kernels/host/ that calls into Python."""
-    return _build(
-        Path(file).stem,
-        [read_kernel_file(file)],
-        {},
-        ["-O2"],
-        lambda log: CompileError(f"{file} does not compile:\n{log[:3000]}"),
-    )
+    return _build(file, [read_kernel_file(file)], {}, ["-O2"])

@@ -102,20 +102,14 @@ def build(
         path.write_bytes(_with_own_names(compiled, translation) if is_ptx else compiled)
 
     releases = [each.release for each in found.headers]
-    key = (
-        translation.text,
-        sorted(translation.headers.items()),
-        _options(target),
-        found.version,
-        releases,
-    )
+    headers = sorted(translation.headers.items())
+    key = translation.text, headers, _options(target), found.version, releases
     return cached(f"{name}.{'ptx' if is_ptx else 'cubin'}", key, build_into)
 
 
 def _options(target: str) -> list[str]:
-    standard = (
-        17 if toolkit().version >= (12, 9) else 20
-    )  # older ones have __builtin_LINE only in 20
+    # Older ones have __builtin_LINE only in C++20.
+    standard = 17 if toolkit().version >= (12, 9) else 20
     return [f"-arch={target}", f"-std=c++{standard}", "-default-device", "-lineinfo"]
 
 
