@@ -10,8 +10,6 @@ from workbench.layers import options
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument
 
-_SCALABLE = (*options.FLOATS, torch.float64)
-
 
 @options.known_options
 @torch.no_grad()
@@ -33,14 +31,14 @@ def embedding(
     Where `text_mask` is zero the id may be anything, and its word counts as zeros. Then each of
     `features`, [rows, hidden], replaces the rows from its `feature_starts` on.
     """
-    ids = options.require_shape("ids", ids, "tokens")
-    table = options.require_shape("table", table, "vocabulary", "hidden")
+    ids = tensors.require_shape("ids", ids, "tokens")
+    table = tensors.require_shape("table", table, "vocabulary", "hidden")
     if not isinstance(features, Sequence | Tensor):
         raise InvalidArgument(f"features must be a list of tensors, not {features!r}.")
     tokens, hidden = len(ids), table.shape[1]
     starts = options.whole_numbers("feature_starts", feature_starts, len(features))
     for rows, start in zip(features, starts, strict=True):
-        if start + len(options.require_shape("A feature", rows, "rows", hidden)) > tokens:
+        if start + len(tensors.require_shape("A feature", rows, "rows", hidden)) > tokens:
             raise InvalidArgument(
                 f"{len(rows)} rows from {start} on do not fit in {tokens} tokens."
             )
@@ -48,8 +46,8 @@ def embedding(
     def rows_at(name: str, indexes: object, source: object) -> Tensor:
         if indexes is None or source is None:
             raise InvalidArgument(f"Give {name} and their table together.")
-        at = options.require_shape(name, indexes, tokens)
-        rows = options.require_shape(f"The table of {name}", source, "rows", hidden)
+        at = tensors.require_shape(name, indexes, tokens)
+        rows = tensors.require_shape(f"The table of {name}", source, "rows", hidden)
         tensors.require_choice(f"The dtype of {name}", at.dtype, (torch.int32, torch.int64))
         # On a GPU, looking would make the host wait. torch checks there.
         if at.is_cpu and tokens and not 0 <= at.min() <= at.max() < len(rows):
@@ -59,11 +57,11 @@ def embedding(
     if text_mask is None:
         out = rows_at("ids", ids, table)
     else:
-        is_text = options.require_shape("text_mask", text_mask, tokens).to(ids.device) != 0
+        is_text = tensors.require_shape("text_mask", text_mask, tokens).to(ids.device) != 0
         out = rows_at("ids", ids.where(is_text, 0), table)
         out.masked_fill_(~is_text[:, None].to(out.device), 0)
-    if options.require_number("scale", scale) != 1:
-        options.require_implemented("A scaled table's dtype", table.dtype, _SCALABLE)
+    if tensors.require_number("scale", scale) != 1:
+        tensors.require_implemented("A scaled table's dtype", table.dtype, options.TORCH_FLOATS)
         out *= scale
     for name, indexes, source in (
         ("positions", positions, position_table),

@@ -12,6 +12,7 @@ from workbench.layers.products import Operand, as_floats, checked_operand, gemm,
 from workbench.layers.rows.activations import ACTIVATIONS
 from workbench.runtime.errors import InvalidArgument
 from workbench.runtime.quantized import Quantized
+from workbench.runtime.tensors import require_implemented, require_number, require_shape
 
 
 class Adapter(NamedTuple):
@@ -59,18 +60,18 @@ class Linear(NamedTuple):
 def require_fits(layer: Linear, rows: int, columns: int) -> int:
     """The layer's output width, if it takes an input of this shape."""
     weight = stored(checked_operand("weight", layer.weight))
-    width = len(options.require_shape("weight", weight, "out", columns))
+    width = len(require_shape("weight", weight, "out", columns))
     if layer.bias is not None:
-        options.require_shape("bias", layer.bias, width)
+        require_shape("bias", layer.bias, width)
     if not isinstance(layer.lora, Lora | None):
         raise InvalidArgument(f"lora must be a Lora, not a {type(layer.lora).__name__}.")
     for adapter, _, stop in layer.lora.spans() if layer.lora else ():
         if stop > rows or not isinstance(adapter, Adapter | None):
             raise InvalidArgument(f"lora must have Adapters or None, for at most {rows} rows.")
         if adapter is not None:
-            rank = len(options.require_shape("An adapter's a", adapter.a, "rank", columns))
-            options.require_shape("An adapter's b", adapter.b, width, rank)
-            options.require_number("An adapter's scale", adapter.scale)
+            rank = len(require_shape("An adapter's a", adapter.a, "rank", columns))
+            require_shape("An adapter's b", adapter.b, width, rank)
+            require_number("An adapter's scale", adapter.scale)
     return width
 
 
@@ -88,10 +89,8 @@ def linear(
 ) -> Tensor:
     """`activation(x @ weight.T + bias + each request's adapter)`, for `x` of [rows, in]."""
     x = checked_operand("x", x)
-    require_fits(
-        Linear(weight, bias, lora), *options.require_shape("x", stored(x), "rows", "in").shape
-    )
-    options.require_implemented("activation", activation, ACTIVATIONS)
+    require_fits(Linear(weight, bias, lora), *require_shape("x", stored(x), "rows", "in").shape)
+    require_implemented("activation", activation, ACTIVATIONS)
     result = gemm(x, weight, bias, transpose_b=True, dtype=dtype, out=out)
     for adapter, start, stop in lora.spans() if lora else ():
         if adapter is not None:

@@ -5,17 +5,15 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.groups.group import Group
-from workbench.runtime.tensors import EIGHT_BITS as EIGHT_BITS
-from workbench.runtime.tensors import FLOATS as FLOATS
-from workbench.runtime.tensors import Tensors
-from workbench.runtime.tensors import require_implemented as require_implemented
-from workbench.runtime.tensors import require_number as require_number
-from workbench.runtime.tensors import require_shape as require_shape
+from workbench.runtime.tensors import FLOATS, Tensors, require_implemented, require_shape
+
+TORCH_FLOATS = (*FLOATS, torch.float64)  # for the operations that run on torch's kernels
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -114,7 +114,7 @@ def _arguments(
 ) -> tuple[list[Operand], list[Linear], bool]:
     quantized = isinstance(x, Quantized)
     values = tensors.uniform(require_group(group), "x", x.values if quantized else x)
-    rows, columns = options.require_shape("x", values[0], "rows", "in").shape
+    rows, columns = tensors.require_shape("x", values[0], "rows", "in").shape
     inputs = [checked_operand("x", own) for own in (x.by_rank() if quantized else values)]
     if gathers and quantized:  # ranks' static scales may differ, so they travel as scales of rows
         inputs = [

@@ -12,9 +12,12 @@ from torch.nn.functional import pad
 from workbench.layers import options
 from workbench.layers.allocation import allocating, require_device
 from workbench.layers.rotary import MAX_POSITIONS
+from workbench.runtime import tensors
 from workbench.runtime.backend.shortcut import Operand
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted
-from workbench.runtime.tensors import as_tensor, ceil_div, require_integer, unresolved
+from workbench.runtime.tensors import ceil_div, require_integer
+
+_DTYPES = (*tensors.FLOATS, *tensors.EIGHT_BITS)
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,9 @@ class KvCache(Operand):
     def __post_init__(self) -> None:
         for name, part in vars(self).items():
             if part is not None:
-                object.__setattr__(self, name, as_tensor(name, part))
-        keys = options.require_shape("keys", self.keys, "blocks", "heads", "page_size", "head_dim")
-        dtypes = (*options.FLOATS, *options.EIGHT_BITS)
-        options.require_implemented("The cache's dtype", keys.dtype, dtypes)
+                object.__setattr__(self, name, tensors.as_tensor(name, part))
+        keys = tensors.require_shape("keys", self.keys, "blocks", "heads", "page_size", "head_dim")
+        tensors.require_implemented("The cache's dtype", keys.dtype, _DTYPES)
         if not keys.numel() or len(keys) * self.page_size >= 2**31:
             raise InvalidArgument(f"A cache has 1 to 2^31 slots; keys are {list(keys.shape)}.")
         scales = (keys.shape[:3], torch.float32) if keys.element_size() == 1 else None
@@ -50,7 +52,7 @@ class KvCache(Operand):
             if own is not None and (own.device != keys.device or not own.is_contiguous()):
                 raise InvalidArgument(f"{name} must be contiguous, on {keys.device}.")
             if own is not None and own.is_neg():
-                raise unresolved(name, own)
+                raise tensors.unresolved(name, own)
 
     @staticmethod
     def zeros(
@@ -64,7 +66,7 @@ class KvCache(Operand):
         values: bool = True,
     ) -> "KvCache":
         shape = options.whole_numbers("The cache's shape", (blocks, heads, page_size, head_dim))
-        options.require_implemented("dtype", dtype, (*options.FLOATS, *options.EIGHT_BITS))
+        tensors.require_implemented("dtype", dtype, _DTYPES)
         parts: dict[str, Any] = {}
         if shape[0] * shape[2] >= 2**31:
             raise ResourceExhausted(

@@ -11,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from workbench.layers import options
 from workbench.layers.paged import Batch, KvCache, Run
 from workbench.runtime.errors import InvalidArgument
+from workbench.runtime.tensors import FLOATS, require_implemented, require_number, require_shape
 
 FORMS = ("auto", "expanded", "absorbed")
 
@@ -52,7 +53,7 @@ def attention(
             f"and divide theirs; this has {kv_heads} of {width}."
         )
     if alibi_slopes is not None:
-        alibi_slopes = options.require_shape("alibi_slopes", alibi_slopes, q.shape[1])
+        alibi_slopes = require_shape("alibi_slopes", alibi_slopes, q.shape[1])
     scoring = _Scoring(_scale(scale, width), causal, alibi_slopes, return_stats)
     parts = []
     for run in batch.runs:
@@ -80,8 +81,8 @@ def mla_attention(
     `auto` absorbs for requests with one new token.
     """
     q = _queries(q, cache, batch)
-    options.require_implemented("form", form, FORMS)
-    kv_up = options.require_shape("kv_up", kv_up, q.shape[1], "nope + v_dim", "latent")
+    require_implemented("form", form, FORMS)
+    kv_up = require_shape("kv_up", kv_up, q.shape[1], "nope + v_dim", "latent")
     latent = kv_up.shape[2]
     nope = q.shape[2] - (cache.keys.shape[3] - latent)
     is_compressed = cache.values is None and cache.keys.shape[1] == 1
@@ -115,15 +116,15 @@ def _queries(q: Tensor, cache: KvCache, batch: Batch) -> Tensor:
     if not isinstance(cache, KvCache) or not isinstance(batch, Batch):
         raise InvalidArgument("This call is for one rank, and takes its KvCache and its Batch.")
     batch.require_fits(cache)
-    q = options.require_shape("q", q, batch.rows, "heads", "head_dim")
-    options.require_implemented("q's dtype", q.dtype, options.FLOATS)
+    q = require_shape("q", q, batch.rows, "heads", "head_dim")
+    require_implemented("q's dtype", q.dtype, FLOATS)
     if q.device != cache.keys.device:
         raise InvalidArgument(f"q is on {q.device}, and the cache on {cache.keys.device}.")
     return q
 
 
 def _scale(scale: float | None, width: int) -> float:
-    return width**-0.5 if scale is None else options.require_number("scale", scale)
+    return width**-0.5 if scale is None else require_number("scale", scale)
 
 
 def _attend(

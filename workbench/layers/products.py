@@ -13,14 +13,13 @@ from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.quantized import Quantized
 
 Operand = Tensor | Quantized
-_DTYPES = (*options.FLOATS, torch.float64)
 
 
 def checked_operand(name: str, operand: object) -> Operand:
     if isinstance(operand, Quantized):
         return operand.checked(name)
     tensor = tensors.as_tensor(name, operand)
-    options.require_implemented(f"{name}'s dtype", tensor.dtype, _DTYPES)
+    tensors.require_implemented(f"{name}'s dtype", tensor.dtype, options.TORCH_FLOATS)
     return tensor
 
 
@@ -55,8 +54,8 @@ def gemm(
     bfloat16. Operands are converted to `compute_dtype` first. `sms` limits the multiprocessors.
     """
     a, b = checked_operand("a", a), checked_operand("b", b)
-    options.require_implemented("activation", activation, ACTIVATIONS)
-    alpha, beta = options.require_number("alpha", alpha), options.require_number("beta", beta)
+    tensors.require_implemented("activation", activation, ACTIVATIONS)
+    alpha, beta = tensors.require_number("alpha", alpha), tensors.require_number("beta", beta)
     shape = _result_shape(stored(a), stored(b), transpose_a, transpose_b)
     c, out = (x if x is None else tensors.as_tensor(n, x) for n, x in (("c", c), ("out", out)))
     floats = [each.dtype for each in (a, b) if isinstance(each, Tensor)]
@@ -65,7 +64,7 @@ def gemm(
     dtype = dtype or (out.dtype if out is not None else [*floats, torch.bfloat16][0])
     compute = compute_dtype or [*floats, dtype][0]
     for name, each in (("dtype", dtype), ("compute_dtype", compute)):
-        options.require_implemented(name, each, _DTYPES)
+        tensors.require_implemented(name, each, options.TORCH_FLOATS)
     _require_fitting(stored(a), stored(b), c, out, shape, dtype)
     if c is None and beta not in (0, 1):
         raise InvalidArgument("beta scales c, and there is none.")

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.layers import options
 from workbench.runtime.backend.shortcut import Operand
 from workbench.runtime.errors import InvalidArgument, Unimplemented
-from workbench.runtime.tensors import require_integer
+from workbench.runtime.tensors import require_implemented, require_integer, require_number
 
 KINDS = ("default", "linear", "llama3", "yarn")
 MAX_POSITIONS = 1 << 24  # float32 counts no further
@@ -41,7 +40,7 @@ class Rope(Operand):
     mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
-        options.require_implemented("rope_type", self.rope_type, KINDS)
+        require_implemented("rope_type", self.rope_type, KINDS)
         if require_integer("dim", self.dim, 2) % 2:
             raise InvalidArgument(f"RoPE turns pairs, so dim must be even, not {self.dim}.")
         used = _USED[self.rope_type]
@@ -50,8 +49,8 @@ class Rope(Operand):
             if each.name not in used and value != each.default:
                 raise Unimplemented(f"{self.rope_type} RoPE has no option {each.name!r}.")
             if value != each.default and each.name != "truncate":
-                options.require_number(each.name, value, 1e-30)
-        options.require_number("rope_theta", self.rope_theta, 1.000001)
+                require_number(each.name, value, 1e-30)
+        require_number("rope_theta", self.rope_theta, 1.000001)
         if "original_max_position_embeddings" in used:
             name = "original_max_position_embeddings"
             require_integer(name, self.original_max_position_embeddings, 1)
@@ -68,13 +67,13 @@ class Rope(Operand):
         given = {name: value for name, value in parameters.items() if value is not None}
         given.setdefault("rope_type", given.pop("type", "default"))
         share = given.pop("partial_rotary_factor", 1.0)
-        share = options.require_number("partial_rotary_factor", share, 0)
+        share = require_number("partial_rotary_factor", share, 0)
         dim = int(require_integer("dim", dim, 2) * share)
-        options.require_implemented("rope_type", given["rope_type"], KINDS)
+        require_implemented("rope_type", given["rope_type"], KINDS)
         if given["rope_type"] != "default" and "factor" not in given:
             raise InvalidArgument(f"{given['rope_type']} RoPE needs a factor.")
         for name in given:
-            options.require_implemented("A RoPE option", name, [f.name for f in fields(Rope)])
+            require_implemented("A RoPE option", name, [f.name for f in fields(Rope)])
         return Rope(dim, interleaved=interleaved, **given)
 
     def frequencies(self) -> Tensor:

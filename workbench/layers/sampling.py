@@ -85,8 +85,8 @@ def sample(
     `min_length` longer than its prompt. Temperature 0 takes the best token, and filters nothing.
     A row's draw follows from its `seed` and its length alone.
     """
-    logits = options.require_shape("logits", logits, "rows", "vocabulary")
-    options.require_implemented("logits' dtype", logits.dtype, (*options.FLOATS, torch.float64))
+    logits = tensors.require_shape("logits", logits, "rows", "vocabulary")
+    tensors.require_implemented("logits' dtype", logits.dtype, options.TORCH_FLOATS)
     size = logits.shape[1] if vocabulary is None else vocabulary
     size = tensors.require_integer("vocabulary", size, 1, logits.shape[1])
     scores, column = logits[:, :size].float(), _Settings(logits)
@@ -95,7 +95,7 @@ def sample(
             raise InvalidArgument("repetition_penalty and no_repeat_ngram need the history.")
         length = column("lengths", 0 if lengths is None else lengths, 0)
     else:
-        history = options.require_shape("history", history, len(logits), "tokens").to(logits.device)
+        history = tensors.require_shape("history", history, len(logits), "tokens").to(logits.device)
         tensors.require_choice("history's dtype", history.dtype, (torch.int32, torch.int64))
         most = history.shape[1]
         length = column("lengths", most if lengths is None else lengths, 0, most)
@@ -141,7 +141,7 @@ def sample(
     chosen = log_probs.gather(1, drawn).where(success, math.nan)[:, 0]
     total = chosen
     if cumulative_log_probs is not None:
-        total = chosen + options.require_shape(
+        total = chosen + tensors.require_shape(
             "cumulative_log_probs", cumulative_log_probs, len(logits)
         )
     tokens = order.gather(1, drawn).where(success, 0)[:, 0]
@@ -192,14 +192,14 @@ def beam_step(
     for one beam and -inf for the rest. `history`, [requests, beams, tokens], comes back in the new
     order, with the new tokens at its end.
     """
-    logits = options.require_shape("logits", logits, "requests", "beams", "vocabulary")
+    logits = tensors.require_shape("logits", logits, "requests", "beams", "vocabulary")
     requests, beams, size = logits.shape
     tensors.require_integer("The vocabulary", size, 1)
-    so_far = options.require_shape("cumulative_log_probs", cumulative_log_probs, requests, beams)
+    so_far = tensors.require_shape("cumulative_log_probs", cumulative_log_probs, requests, beams)
     totals, best = (logits.float().log_softmax(2) + so_far[..., None]).flatten(1).topk(beams)
     tokens, parents = best % size, best // size
     if history is not None:
-        history = options.require_shape("history", history, requests, beams, "tokens")
+        history = tensors.require_shape("history", history, requests, beams, "tokens")
         kept = history.take_along_dim(parents[..., None], 1)
         history = torch.cat([kept, tokens[..., None].to(history.dtype)], 2)
     return Beams(tokens, parents, totals, history)

@@ -92,7 +92,7 @@ def ffn(
     pieces: int | None = None,
 ) -> Tensors:
     """`down(act(up(x)))`. If `gated`, the first half of a rank's `up` is the gate."""
-    options.require_implemented("activation", activation, activations.ACTIVATIONS)
+    tensors.require_implemented("activation", activation, activations.ACTIVATIONS)
     ends = _Ends(require_group(group), sequence_parallel, reduce, pieces)
     ups, downs = (options.for_ranks(group, *each, Linear) for each in (("up", up), ("down", down)))
     inner = activations.activation(group, ends.enter(x, ups), activation, gate_up=gated)

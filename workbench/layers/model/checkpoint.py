@@ -19,6 +19,7 @@ from workbench.layers.model.slicing import Heads, Slicer, deal_heads, joined
 from workbench.layers.rotary import Rope
 from workbench.models import ModelShape
 from workbench.runtime.errors import InvalidArgument, Unimplemented
+from workbench.runtime.tensors import require_implemented
 
 # By name, since other models have the same modules and do something else with them.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -51,16 +52,14 @@ def require_supported(model: Any) -> Any:
         raise InvalidArgument(
             f"model must be a causal LM of transformers, not a {type(model).__name__}."
         )
-    options.require_implemented("model_type", config.model_type, MODEL_TYPES)
-    options.require_implemented("hidden_act", config.hidden_act, _ACTIVATIONS)
+    require_implemented("model_type", config.model_type, MODEL_TYPES)
+    require_implemented("hidden_act", config.hidden_act, _ACTIVATIONS)
     if not getattr(config, "is_causal", True):
         raise Unimplemented("The decoder is causal, and this model is not.")
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise InvalidArgument(f"{name} has no data: it is on the meta device.")
-        options.require_implemented(
-            f"The dtype of {name}", weight.dtype, (*options.FLOATS, torch.float64)
-        )
+        require_implemented(f"The dtype of {name}", weight.dtype, options.TORCH_FLOATS)
     for name, module in model.named_modules():
         if name.endswith(("_proj", "_mqa", "lm_head")) and type(module) is not torch.nn.Linear:
             raise Unimplemented(

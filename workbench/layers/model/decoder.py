@@ -20,6 +20,7 @@ from workbench.layers.model.sliced_experts import SlicedExperts
 from workbench.layers.model.slicing import Slicer
 from workbench.layers.paged import KvCache
 from workbench.layers.rows.norms import norm
+from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, Unimplemented
 from workbench.runtime.groups.group import Group, require_group
 from workbench.runtime.tensors import ceil_div, require_integer
@@ -58,10 +59,10 @@ class Decoder:
     ) -> None:
         self.group, config = require_group(group), require_supported(model)
         self.parallel, self.dtype = parallel, dtype or model.dtype
-        options.require_implemented("parallel", parallel, MODES)
-        options.require_implemented("dtype", self.dtype, options.FLOATS)
+        tensors.require_implemented("parallel", parallel, MODES)
+        tensors.require_implemented("dtype", self.dtype, tensors.FLOATS)
         cache_dtype = cache_dtype or self.dtype
-        options.require_implemented("cache_dtype", cache_dtype, (self.dtype, *options.EIGHT_BITS))
+        tensors.require_implemented("cache_dtype", cache_dtype, (self.dtype, *tensors.EIGHT_BITS))
         self._splits_rows, self.fused = parallel in ("sequence", "expert"), fused
         if (kv_shards is not None and parallel != "helix") or (
             parallel == "sequence" and not fused

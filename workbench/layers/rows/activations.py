@@ -50,7 +50,7 @@ def activation(
     `scale` has a value for each column, as AWQ gives them.
     """
     inputs = options.float_rows(group, "x", x)
-    options.require_implemented("kind", kind, ACTIVATIONS)
+    tensors.require_implemented("kind", kind, ACTIVATIONS)
     first, stride = inputs[0], inputs[0].shape[-1]
     if gate_up and (gate is not None or stride % 2):
         raise InvalidArgument("With gate_up, x has an even number of columns, and no other gate.")

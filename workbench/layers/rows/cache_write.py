@@ -82,7 +82,7 @@ def mla_rope_write(
     read, written, length = _destination(
         group, cache, batch, rope, "kv", latents[0], has_values=False
     )
-    _, heads, width = options.require_shape("q", queries[0], len(latents[0]), "heads", "dim").shape
+    _, heads, width = tensors.require_shape("q", queries[0], len(latents[0]), "heads", "dim").shape
     _, kv_heads, _, kv_width = written["keys"][0].shape
     kv_offset = tensors.require_integer("kv_offset", kv_offset, 0)
     if kv_heads != 1 or kv_offset + kv_width > latents[0].shape[1] or not heads:
@@ -150,7 +150,7 @@ def _destination(
         raise InvalidArgument(f"rope must be a Rope or None, not a {type(rope).__name__}.")
     for own, requests in zip(caches, batches, strict=True):
         requests.require_fits(own)
-        options.require_shape(name, x, requests.rows, "columns")
+        tensors.require_shape(name, x, requests.rows, "columns")
         if (own.values is not None) != has_values:
             raise InvalidArgument(
                 f"This call takes a cache {'with' if has_values else 'without'} values."

@@ -43,13 +43,13 @@ def softmax(
         raise InvalidArgument(f"x has shape {list(first.shape)}; expected at most 4 dimensions.")
     shape = (1,) * (4 - first.dim()) + tuple(first.shape)
     dtype = first.dtype if dtype is None else dtype
-    options.require_implemented("dtype", dtype, options.FLOATS)
-    scale = options.require_number("scale", scale)
+    tensors.require_implemented("dtype", dtype, tensors.FLOATS)
+    scale = tensors.require_number("scale", scale)
     read: dict[str, list[Tensor]] = {"x": inputs}
     for name, value, dtypes in (("mask", mask, (torch.bool,)), ("bias", bias, ())):
         if value is not None:
             read[name] = own = tensors.uniform(group, name, value, shared=True)
-            options.require_implemented(f"{name}'s dtype", own[0].dtype, (*options.FLOATS, *dtypes))
+            tensors.require_implemented(f"{name}'s dtype", own[0].dtype, (*tensors.FLOATS, *dtypes))
     if alibi_slopes is not None:
         read["slopes"] = tensors.per_rank(group, "alibi_slopes", alibi_slopes, shared=True)
         tensors.require_like("alibi_slopes", read["slopes"], shape[1:2], torch.float32)
@@ -102,7 +102,7 @@ def attention_mask(
     device: torch.device | str | None = None,
 ) -> Tensor:
     """[batch, queries, keys], true where a query sees a key. A request's prefix comes first."""
-    options.require_implemented("dtype", dtype, (torch.bool, *options.FLOATS))
+    tensors.require_implemented("dtype", dtype, (torch.bool, *tensors.FLOATS))
     new = options.whole_numbers("lengths", lengths)
     old = [0] * len(new)
     if prefix_lengths is not None:

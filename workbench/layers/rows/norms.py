@@ -45,9 +45,9 @@ def norm(
     """
     inputs = options.float_rows(group, "x", x)
     first, width = inputs[0], inputs[0].shape[-1]
-    if options.require_number("alpha", alpha) != 1 and residual is None:
+    if tensors.require_number("alpha", alpha) != 1 and residual is None:
         raise InvalidArgument("alpha scales the residual, and there is none.")
-    options.require_implemented("quantize", quantize, (None, *options.EIGHT_BITS))
+    tensors.require_implemented("quantize", quantize, (None, *tensors.EIGHT_BITS))
     read = {
         "x": inputs,
         "residual": options.like_rows(group, "residual", residual, first),
@@ -90,7 +90,7 @@ def head_norm(
     """In place, the norm of each of `heads` heads as wide as `weight`, from column `offset` on."""
     inputs = options.float_rows(group, "x", x)
     weights = tensors.uniform(group, "weight", weight, shared=True)
-    width = len(options.require_shape("weight", weights[0], "head_dim"))
+    width = len(tensors.require_shape("weight", weights[0], "head_dim"))
     heads = tensors.require_integer("heads", heads, 1)
     offset = tensors.require_integer("offset", offset, 0)
     if width == 0 or offset + heads * width > inputs[0].shape[-1]:
@@ -117,8 +117,8 @@ def _launch(
     heads: int = 1,
     offset: int = 0,
 ) -> None:
-    options.require_implemented("kind", kind, KINDS)
-    eps = options.require_number("eps", eps, 0)
+    tensors.require_implemented("kind", kind, KINDS)
+    eps = tensors.require_number("eps", eps, 0)
     first: Tensor = arrays["x"][0]
     stride, width = first.shape[-1], (arrays["weight"] or [first])[0].shape[-1]
     if rows := first.numel() // stride * heads:

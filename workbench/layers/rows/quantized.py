@@ -34,10 +34,10 @@ def quantize(
     zeros are added to a matrix up to a multiple of `pad_rows`.
     """
     inputs = options.float_rows(group, "x", x)
-    options.require_implemented("dtype", dtype, options.EIGHT_BITS)
+    tensors.require_implemented("dtype", dtype, tensors.EIGHT_BITS)
     *leading, width = inputs[0].shape
     if tensors.require_integer("pad_rows", pad_rows, 1, 1 << 20) > 1:
-        options.require_shape("x, with pad_rows,", inputs[0], "tokens", "hidden")
+        tensors.require_shape("x, with pad_rows,", inputs[0], "tokens", "hidden")
         leading = [(leading[0] + pad_rows - 1) // pad_rows * pad_rows]
     if group_size is not None and scale is not None:
         raise InvalidArgument("Give a static scale or a group_size, not both.")
