@@ -57,8 +57,8 @@ class Linear(NamedTuple):
     lora: Lora | None = None
 
 
-def require_fits(layer: Linear, rows: int, columns: int) -> int:
-    """The layer's output width, if it takes an input of this shape."""
+def require_fits(layer: Linear, rows: int, columns: int) -> None:
+    """Refuse a layer that cannot take an input of this shape."""
     weight = stored(checked_operand("weight", layer.weight))
     width = len(require_shape("weight", weight, "out", columns))
     if layer.bias is not None:
@@ -72,7 +72,6 @@ def require_fits(layer: Linear, rows: int, columns: int) -> int:
             rank = len(require_shape("An adapter's a", adapter.a, "rank", columns))
             require_shape("An adapter's b", adapter.b, width, rank)
             require_number("An adapter's scale", adapter.scale)
-    return width
 
 
 @options.known_options

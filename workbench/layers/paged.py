@@ -68,10 +68,8 @@ class KvCache(Operand):
         shape = options.whole_numbers("The cache's shape", (blocks, heads, page_size, head_dim))
         tensors.require_implemented("dtype", dtype, _DTYPES)
         parts: dict[str, Any] = {}
-        if shape[0] * shape[2] >= 2**31:
-            raise ResourceExhausted(
-                f"A cache has fewer than 2^31 slots, not {shape[0] * shape[2]}."
-            )
+        if (slots := shape[0] * shape[2]) >= 2**31:
+            raise ResourceExhausted(f"A cache has fewer than 2^31 slots, not {slots}.")
         require_device(device)
         with allocating(f"a cache of {shape}"):
             for name in ("key", "value")[: 1 + bool(values)]:
@@ -162,23 +160,17 @@ class Batch(Operand):
         active = (request for request, count in enumerate(counts) if count)
         for count, members in groupby(active, counts.__getitem__):
             requests = list(members)
-            ends, pages = (
-                torch.tensor([lengths[each] for each in requests])[:, None],
-                table[requests],
-            )
-            positions.append(ends - count + torch.arange(count))
-            slots.append(self._slots(pages, positions[-1]))
+            ends = torch.tensor([lengths[each] for each in requests])[:, None]
+            pages = table[requests]
+            own_positions = ends - count + torch.arange(count)
+            positions.append(own_positions.flatten())
+            slots.append(self._slots(pages, own_positions).flatten())
             self.runs.append(self._run(pages, ends, count, max_length, device))
             self.tokens += count * len(requests)
         self.rows = self.tokens + -self.tokens % require_integer("pad_rows", pad_rows, 1, 1 << 20)
-        self.positions, self.slots = (
-            pad(
-                torch.cat([part.flatten() for part in parts]),
-                (0, self.rows - self.tokens),
-                value=idle,
-            )
-            for parts, idle in ((positions, 0), (slots, -1))
-        )
+        idle = (0, self.rows - self.tokens)
+        self.positions = pad(torch.cat(positions), idle, value=0)
+        self.slots = pad(torch.cat(slots), idle, value=-1)
         written = self.slots[self.slots >= 0]
         if len(written.unique()) < len(written):
             raise InvalidArgument("block_table sends two new tokens to one slot of the cache.")
@@ -237,9 +229,8 @@ class Batch(Operand):
     def _slots(self, table: Tensor, positions: Tensor) -> Tensor:
         (own, shards), page = self.shard, positions // self.page_size
         blocks = table.gather(1, (page // shards).clamp(max=table.shape[1] - 1))
-        return (blocks * self.page_size + positions % self.page_size).where(
-            page % shards == own, -1
-        )
+        slots = blocks * self.page_size + positions % self.page_size
+        return slots.where(page % shards == own, -1)
 
     def _run(self, table: Tensor, ends: Tensor, count: int, length: int | None, device: Any) -> Run:
         (own, shards), size = self.shard, self.page_size

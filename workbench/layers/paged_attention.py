@@ -86,11 +86,8 @@ def mla_attention(
     latent = kv_up.shape[2]
     nope = q.shape[2] - (cache.keys.shape[3] - latent)
     is_compressed = cache.values is None and cache.keys.shape[1] == 1
-    if (
-        not is_compressed
-        or not 0 <= nope < min(q.shape[2], kv_up.shape[1])
-        or kv_up.dtype != q.dtype
-    ):
+    widths_fit = 0 <= nope < min(q.shape[2], kv_up.shape[1])
+    if not is_compressed or not widths_fit or kv_up.dtype != q.dtype:
         raise InvalidArgument(
             f"q ({q.dtype} {list(q.shape)}), kv_up ({kv_up.dtype} {list(kv_up.shape)}) and a cache "
             f"of {list(cache.keys.shape)} do not fit. MLA's cache has one head and no values."

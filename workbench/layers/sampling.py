@@ -106,17 +106,15 @@ def sample(
             penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
             scores = penalized.where(_among(history, size), scores)
         if no_repeat_ngram is not None:
-            repeats = _would_repeat(
-                history, length, column("no_repeat_ngram", no_repeat_ngram, 0), no_repeat_ngram
-            )
+            n = column("no_repeat_ngram", no_repeat_ngram, 0)
+            repeats = _would_repeat(history, length, n, no_repeat_ngram)
             scores = scores.masked_fill(_among(history.where(repeats, size), size), -math.inf)
     if (min_length is None) != (eos is None):
         raise InvalidArgument("Give min_length and eos together.")
     if min_length is not None and eos is not None:
         new = length - column("prompt_lengths", prompt_lengths, 0)
-        banned = column("eos", eos, 0, size - 1).where(
-            new < column("min_length", min_length, 0), size
-        )
+        end = column("eos", eos, 0, size - 1)
+        banned = end.where(new < column("min_length", min_length, 0), size)
         scores = scores.masked_fill(_among(banned, size), -math.inf)
 
     heat = column("temperature", temperature, 0.0)
@@ -141,9 +139,8 @@ def sample(
     chosen = log_probs.gather(1, drawn).where(success, math.nan)[:, 0]
     total = chosen
     if cumulative_log_probs is not None:
-        total = chosen + tensors.require_shape(
-            "cumulative_log_probs", cumulative_log_probs, len(logits)
-        )
+        so_far = tensors.require_shape("cumulative_log_probs", cumulative_log_probs, len(logits))
+        total = chosen + so_far
     tokens = order.gather(1, drawn).where(success, 0)[:, 0]
     return Sampled(tokens, success[:, 0], chosen, total, log_probs.scatter(1, order, log_probs))
 
@@ -158,9 +155,8 @@ def _would_repeat(history: Tensor, length: Tensor, n: Tensor, given: PerRow) -> 
     """Where a token came after the same n - 1 tokens that the row ends in."""
     place = torch.arange(history.shape[1], device=history.device)
     repeats = (place >= n - 1) & (n > 0)
-    for back in range(
-        1, min(max(torch.as_tensor(given).flatten().tolist(), default=0), len(place))
-    ):
+    longest = max(torch.as_tensor(given).flatten().tolist(), default=0)
+    for back in range(1, min(longest, len(place))):
         ending = history.gather(1, (length - back).clamp(min=0))
         repeats &= (pad(history[:, :-back], (back, 0), value=-1) == ending) | (back >= n)
     return repeats

@@ -123,12 +123,10 @@ def attention_layer(
     their results, after which each has its share of those heads for `output`.
     """
     ends = _Ends(require_group(group), sequence_parallel, reduce, pieces)
-    is_latent = isinstance(
-        weights[0] if isinstance(weights, list) and weights else weights, MlaWeights
-    )
-    ranks: list[Any] = options.for_ranks(
-        group, "weights", weights, MlaWeights if is_latent else AttentionWeights
-    )
+    some = weights[0] if isinstance(weights, list) and weights else weights
+    is_latent = isinstance(some, MlaWeights)
+    kind = MlaWeights if is_latent else AttentionWeights
+    ranks: list[Any] = options.for_ranks(group, "weights", weights, kind)
     caches = options.for_ranks(group, "cache", cache, KvCache)
     batches = options.for_ranks(group, "batch", batch, Batch)
     shards = None

@@ -85,6 +85,10 @@ def _require_same_rope(rope: Rope, module: Any) -> None:
         )
 
 
+def _bias_or_zeros(module: Any) -> Any:
+    return module.weight.new_zeros(module.out_features) if module.bias is None else module.bias
+
+
 class Checkpoint:
     """`shards` ranks share each head's cache. With `expert_tokens`, ranks hold whole experts."""
 
@@ -132,13 +136,8 @@ class Checkpoint:
         weights = joined(*(cut(module.weight) for module, cut in parts))
         if all(module.bias is None for module, _ in parts):
             return list(map(Linear, weights))
-        biases = (
-            cut(
-                module.weight.new_zeros(module.out_features) if module.bias is None else module.bias
-            )
-            for module, cut in parts
-        )
-        return list(map(Linear, weights, joined(*biases)))
+        biases = joined(*(cut(_bias_or_zeros(module)) for module, cut in parts))
+        return list(map(Linear, weights, biases))
 
     def _summed(self, module: Any, cut: Cut) -> list[Linear]:
         return list(map(Linear, cut(module.weight), self._slicer.once(module.bias)))

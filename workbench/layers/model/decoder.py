@@ -64,30 +64,27 @@ class Decoder:
         cache_dtype = cache_dtype or self.dtype
         tensors.require_implemented("cache_dtype", cache_dtype, (self.dtype, *tensors.EIGHT_BITS))
         self._splits_rows, self.fused = parallel in ("sequence", "expert"), fused
-        if (kv_shards is not None and parallel != "helix") or (
-            parallel == "sequence" and not fused
-        ):
+        stray_shards = kv_shards is not None and parallel != "helix"
+        if stray_shards or (parallel == "sequence" and not fused):
             raise InvalidArgument(
                 "kv_shards goes with helix, and fused=False with tensor, expert or helix."
             )
         if parallel == "expert" and not any(hasattr(x.mlp, "experts") for x in model.model.layers):
             raise InvalidArgument(f"This {config.model_type} model has no experts.")
         shards = group.size if parallel == "helix" else 1
-        if kv_shards is not None and group.size % (
-            shards := require_integer("kv_shards", kv_shards, 1)
-        ):
+        if kv_shards is not None:
+            shards = require_integer("kv_shards", kv_shards, 1)
+        if group.size % shards:
             raise InvalidArgument(f"kv_shards={shards} must divide the {group.size} ranks.")
         splits = group.size // shards
+        own_shards = [rank // splits for rank in group.local_ranks]
         self.requests = requests = Requests(
             [0] * require_integer("max_requests", max_requests, 1, 1 << 16),
             require_integer("max_length", max_length, 1, 1 << 24),
             require_integer("max_tokens", max_tokens, 1, 1 << 17),
             require_integer("page_size", page_size, 1, 1 << 16),
             len(model.model.embed_tokens.weight),
-            [
-                (at, rank // splits)
-                for at, rank in zip(group.devices, group.local_ranks, strict=True)
-            ],
+            list(zip(group.devices, own_shards, strict=True)),
             shards,
             group.size if self._splits_rows else 1,
         )

@@ -36,9 +36,8 @@ def generate(
     if chosen.get("min_length") is not None:
         chosen["eos"] = eos
     if chosen.get("seed") is None:  # all processes must draw the same tokens
-        chosen["seed"] = world.rendezvous("seeds", torch.randint(1 << 62, [len(starts)]).tolist())[
-            0
-        ]
+        seeds = torch.randint(1 << 62, [len(starts)]).tolist()
+        chosen["seed"] = world.rendezvous("seeds", seeds)[0]
 
     new = [list(own) for own in history]
     for _ in range(count):

@@ -18,6 +18,7 @@ from workbench.runtime.launch.work import beside_the_current_stream
 from workbench.runtime.tensors import ceil_div
 
 _ALIGNMENT = 256
+_ROLES = ("prefill", "decode")
 
 
 class HandOver:
@@ -44,13 +45,10 @@ class HandOver:
             for role in (0, 1)
         ]
         layouts, problem = [], None
-        for name, decoder, places in zip(
-            ("prefill", "decode"), self._decoders, self._places, strict=True
-        ):
+        for name, decoder, places in zip(_ROLES, self._decoders, self._places, strict=True):
             wanted = [(group.local_ranks[at] % half, group.devices[at]) for at in places]
-            if (
-                _ranks(decoder, group.size) if decoder is not None else []
-            ) != wanted or prefill is decode:
+            found = [] if decoder is None else _ranks(decoder, group.size)
+            if found != wanted or prefill is decode:
                 problem = (
                     f"{name} must be a Decoder of its own on half of the group's {group.size} "
                     "ranks, and on their devices; or None where a process has none of them."
@@ -71,12 +69,10 @@ class HandOver:
             self._adopt(decoder, places) if decoder else []
             for decoder, places in zip(self._decoders, self._places, strict=True)
         ]
+        partners = [(rank + half) % group.size for rank in group.local_ranks]
         self._peers = [
-            [
-                (rank + half) % group.size if rank // half == role else None
-                for rank in group.local_ranks
-            ]
-            for role in (0, 1)
+            [partner if place in places else None for place, partner in enumerate(partners)]
+            for places in self._places
         ]
 
     def send(self, tokens: Sequence[int], request: int = 0, to_request: int | None = None) -> None:
@@ -89,10 +85,8 @@ class HandOver:
         request = requests.index("request", request)
         target = requests.index("to_request", request if to_request is None else to_request)
         new = requests.checked([*[[]] * request, tokens])
-        length, pages = (
-            requests.lengths[request] + len(new[-1]),
-            requests.pages(requests.max_length),
-        )
+        length = requests.lengths[request] + len(new[-1])
+        pages = requests.pages(requests.max_length)
         per_layer, handles = len(decoder.caches[0][0].tensors), []
 
         def put(part: int, rows: int, rows_of_request: int) -> None:
@@ -105,9 +99,8 @@ class HandOver:
             for part in range(layer * per_layer, (layer + 1) * per_layer):
                 put(part, requests.pages(length), pages)
 
-        for (*_, states, lengths), own in zip(
-            ranks, decoder.hidden_states(new, after_layer=put_layer), strict=True
-        ):
+        hidden = decoder.hidden_states(new, after_layer=put_layer)
+        for (*_, states, lengths), own in zip(ranks, hidden, strict=True):
             states[request] = own[0]
             lengths[request].fill_(length)
         for part in range(len(ranks[0]) - 2, len(ranks[0])):
@@ -128,19 +121,18 @@ class HandOver:
     def _role(self, role: int) -> Decoder:
         self._group.require_usable()
         if (decoder := self._decoders[role]) is None:
-            raise InvalidArgument(f"This process has no {('prefill', 'decode')[role]} decoder.")
+            raise InvalidArgument(f"This process has no {_ROLES[role]} decoder.")
         return decoder
 
     def _adopt(self, decoder: Decoder, places: list[int]) -> list[list[Tensor]]:
         ranks = []
         for index, place in enumerate(places):
             memory = self._link.memory[place]
-            ranks.append(
-                [
-                    memory[start : start + old.nbytes].view(old.dtype).view(old.shape).copy_(old)
-                    for start, old in zip(self._starts, _parts(decoder, index), strict=False)
-                ]
-            )
+            moved = [
+                memory[start : start + old.nbytes].view(old.dtype).view(old.shape).copy_(old)
+                for start, old in zip(self._starts, _parts(decoder, index), strict=False)
+            ]
+            ranks.append(moved)
         names = [name for name, part in vars(decoder.caches[0][0]).items() if part is not None]
         taken = list(map(iter, ranks))
         decoder.caches = [
@@ -159,14 +151,11 @@ def _ranks(decoder: object, ranks_of_both: int) -> list[tuple[int, torch.device]
 def _parts(decoder: Decoder, index: int) -> list[Tensor]:
     """A rank's caches, then room for each request's last hidden state and its length."""
     table, requests = decoder.weights.embedding[index], len(decoder.lengths)
-    records = (
-        table.new_zeros(requests, table.shape[1]),
-        table.new_zeros(requests, dtype=torch.int64),
-    )
-    return [*chain(*(layer[index].tensors for layer in decoder.caches)), *records]
+    states = table.new_zeros(requests, table.shape[1])
+    lengths = table.new_zeros(requests, dtype=torch.int64)
+    return [*chain(*(layer[index].tensors for layer in decoder.caches)), states, lengths]
 
 
 def _layout(decoder: Decoder) -> str:
-    return repr(
-        (decoder.requests.shards, [(each.shape, each.dtype) for each in _parts(decoder, 0)])
-    )
+    parts = [(each.shape, each.dtype) for each in _parts(decoder, 0)]
+    return repr((decoder.requests.shards, parts))

@@ -28,10 +28,9 @@ class SlicedExperts:
         if weights.correction_bias is not None:
             self._bias = slicer.whole(weights.correction_bias, torch.float32)
         slices = zip(*slicer.gated(weights.gate_up, weights.down), strict=True)
+        every = range(shape.experts)
         self._experts = [
-            Experts(
-                Weights(weights.router, up, down), shape, range(shape.experts), up.dtype, up.device
-            )
+            Experts(Weights(weights.router, up, down), shape, every, up.dtype, up.device)
             for up, down in slices
         ]
         self._shared = None
@@ -51,8 +50,7 @@ class SlicedExperts:
     def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         ordered, order = ids.flatten().sort()
         every = torch.arange(self._shape.experts + 1, dtype=ids.dtype, device=x.device)
-        outputs = experts(
-            x[order // ids.shape[1]], torch.searchsorted(ordered, every, out_int32=True)
-        )
+        rows = x[order // ids.shape[1]]
+        outputs = experts(rows, torch.searchsorted(ordered, every, out_int32=True))
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, -1)
         return (by_token * weights[..., None]).sum(1)

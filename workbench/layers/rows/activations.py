@@ -71,13 +71,7 @@ def _launch(group: Group, arrays: Named, kind: str) -> None:
     stride, width = first.shape[-1], arrays["out"][0].shape[-1]
     if chunks := first.numel() // stride * ceil_div(width, CHUNK):
         items = items_for(group.budget(), "activation", chunks)
+        grid = team_grid(group.budget(), ceil_div(chunks, items * _THREADS), _THREADS, items)
         layout = {"width": width, "offset": stride - width, "stride": stride}
-        launch(
-            group,
-            "activation",
-            team_grid(group.budget(), ceil_div(chunks, items * _THREADS), _THREADS, items),
-            arrays,
-            {**layout, "function": Function[kind.upper()]},
-            {"chunks": chunks},
-            (width,),
-        )
+        constants = {**layout, "function": Function[kind.upper()]}
+        launch(group, "activation", grid, arrays, constants, {"chunks": chunks}, (width,))

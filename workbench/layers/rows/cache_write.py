@@ -17,6 +17,7 @@ from workbench.runtime.launch.work import Named, Work
 from workbench.runtime.tensors import Tensors, ceil_div
 
 MAX_HEAD_DIM = 2048
+_CACHE_PARTS = ("keys", "values", "key_scales", "value_scales")
 
 
 @operation
@@ -39,19 +40,16 @@ def rope_write(
     a query is multiplied by log(position + 1) / log(logn_length), as in Qwen.
     """
     inputs = options.float_rows(group, "qkv", qkv)
-    read, written, length = _destination(
-        group, cache, batch, rope, "qkv", inputs[0], has_values=True
-    )
-    (_, kv_heads, _, width), stride = written["keys"][0].shape, inputs[0].shape[1]
+    first = inputs[0]
+    read, written, length = _destination(group, cache, batch, rope, "qkv", first, has_values=True)
+    (_, kv_heads, _, width), stride = written["keys"][0].shape, first.shape[1]
     heads = stride // width - 2 * kv_heads
     if stride % width or heads < 1:
         raise InvalidArgument(
             f"qkv has {stride} columns, which is not queries and 2 x {kv_heads} heads of {width}."
         )
     read |= {"x": inputs, "bias": options.vector(group, "bias", bias, stride)}
-    written["out"] = tensors.output(
-        group, "out", out, (len(inputs[0]), heads, width), inputs[0].dtype
-    )
+    written["out"] = tensors.output(group, "out", out, (len(first), heads, width), first.dtype)
     logn = 0 if logn_length is None else tensors.require_integer("logn_length", logn_length, 2)
     result = tensors.like_input(written["out"], qkv)
     return Work(_write, read, written, result, in_place=None, rope=rope, length=length, logn=logn)
@@ -94,16 +92,8 @@ def mla_rope_write(
     read |= {"q": queries, "kv": latents}
     written["out"] = tensors.output(group, "out", out, queries[0].shape, queries[0].dtype)
     result = tensors.like_input(written["out"], q)
-    return Work(
-        _write_latents,
-        read,
-        written,
-        result,
-        in_place=None,
-        rope=rope,
-        length=length,
-        offset=kv_offset,
-    )
+    chosen: dict[str, Any] = {"rope": rope, "length": length, "offset": kv_offset}
+    return Work(_write_latents, read, written, result, in_place=None, **chosen)
 
 
 def _write(group: Group, arrays: Named, rope: Rope | None, length: int, logn: int) -> None:
@@ -131,9 +121,8 @@ def _require_head_dim(width: int, rope: Rope | None) -> None:
 
 
 def _require_apart(arrays: Mapping[str, Any]) -> None:
-    written = ("out", "keys", "values", "key_scales", "value_scales")
     tensors.require_apart(
-        {name: each for name, each in arrays.items() if name in written},
+        {name: each for name, each in arrays.items() if name in ("out", *_CACHE_PARTS)},
         {name: each for name, each in arrays.items() if name in ("x", "q", "kv", "bias")},
     )
 
@@ -142,10 +131,8 @@ def _destination(
     group: Group, cache: Any, batch: Any, rope: Rope | None, name: str, x: Tensor, has_values: bool
 ) -> tuple[dict[str, Any], dict[str, Any], int]:
     """What is read of the batch and written of the cache, and the most tokens of a request."""
-    caches, batches = (
-        options.for_ranks(group, "cache", cache, KvCache),
-        options.for_ranks(group, "batch", batch, Batch),
-    )
+    caches = options.for_ranks(group, "cache", cache, KvCache)
+    batches = options.for_ranks(group, "batch", batch, Batch)
     if not isinstance(rope, Rope | None):
         raise InvalidArgument(f"rope must be a Rope or None, not a {type(rope).__name__}.")
     for own, requests in zip(caches, batches, strict=True):
@@ -157,7 +144,7 @@ def _destination(
             )
     arrays = {
         part: tensors.uniform(group, f"The cache's {part}", [getattr(own, part) for own in caches])
-        for part in ("keys", "values", "key_scales", "value_scales")
+        for part in _CACHE_PARTS
         if getattr(caches[0], part) is not None
     }
     _require_head_dim(caches[0].keys.shape[3], rope)

@@ -67,15 +67,9 @@ def _launch(group: Group, arrays: Named, scale: float) -> None:
         has_no_heads = own is not None and (name, own.dim(), first.dim()) == ("mask", 3, 4)
         numbers |= _strides(name, own[:, None] if has_no_heads else own, shape)
     if rows := first.numel() // width:
-        launch(
-            group,
-            "softmax",
-            row_grid(group.budget(), "softmax", rows, width),
-            arrays,
-            {"has_slopes": "slopes" in arrays, "heads": shape[1]},
-            {**numbers, "rows": rows},
-            (width,),
-        )
+        grid = row_grid(group.budget(), "softmax", rows, width)
+        constants = {"has_slopes": "slopes" in arrays, "heads": shape[1]}
+        launch(group, "softmax", grid, arrays, constants, {**numbers, "rows": rows}, (width,))
 
 
 def _strides(name: str, tensor: Tensor | None, shape: Sequence[int]) -> dict[str, int]:

@@ -62,9 +62,8 @@ def norm(
         written["residual_out"] = tensors.output(
             group, "residual_out", residual_out, first.shape, first.dtype
         )
-    if scales := with_scales(
-        group, read, written, quantize, scale, scales_out, (*first.shape[:-1], 1)
-    ):
+    one_a_row = (*first.shape[:-1], 1)
+    if scales := with_scales(group, read, written, quantize, scale, scales_out, one_a_row):
         normed = Quantized(normed, tensors.like_input(scales, x))
     if "residual_out" in written:
         normed = Normed(normed, tensors.like_input(written["residual_out"], x))
@@ -122,13 +121,9 @@ def _launch(
     first: Tensor = arrays["x"][0]
     stride, width = first.shape[-1], (arrays["weight"] or [first])[0].shape[-1]
     if rows := first.numel() // stride * heads:
+        grid = row_grid(group.budget(), "norm", rows, width)
+        arrays = {"out": arrays["x"], **arrays}  # head_norm works in place
         layout = {"width": width, "heads": heads, "offset": offset, "stride": stride}
-        launch(
-            group,
-            "norm",
-            row_grid(group.budget(), "norm", rows, width),
-            {"out": arrays["x"], **arrays},
-            {**layout, "centers": kind == "layer", "finds_scale": "scales_out" in arrays},
-            {"rows": rows, "alpha": alpha, "eps": eps, "inverse_width": 1 / width},
-            (width, offset, stride),
-        )
+        constants = {**layout, "centers": kind == "layer", "finds_scale": "scales_out" in arrays}
+        numbers = {"rows": rows, "alpha": alpha, "eps": eps, "inverse_width": 1 / width}
+        launch(group, "norm", grid, arrays, constants, numbers, (width, offset, stride))

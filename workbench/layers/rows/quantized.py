@@ -61,13 +61,8 @@ def _launch(group: Group, arrays: Named, group_size: int | None, pads: bool) -> 
     size = min(group_size or width, width)
     groups, tokens = ceil_div(width, size), arrays["x"][0].numel() // width
     if rows := arrays["out"][0].numel() // width * groups:
+        grid = row_grid(group.budget(), "groups" if groups > 1 else "quantize", rows, size)
         shape = {"width": width, "groups": groups, "group_size": size}
-        launch(
-            group,
-            "quantize",
-            row_grid(group.budget(), "groups" if groups > 1 else "quantize", rows, size),
-            arrays,
-            {**shape, "pads": pads, "finds_scale": "scales_out" in arrays},
-            {"rows": rows, "tokens": tokens},
-            (width, size),
-        )
+        constants = {**shape, "pads": pads, "finds_scale": "scales_out" in arrays}
+        numbers = {"rows": rows, "tokens": tokens}
+        launch(group, "quantize", grid, arrays, constants, numbers, (width, size))
