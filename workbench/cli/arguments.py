@@ -42,9 +42,8 @@ def split(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         key, equals, value = (next(remaining, "") if word == "-p" else word[2:]).partition("=")
         text = value if equals else next(remaining, None)
         if text is None:
-            raise InvalidArgument(
-                f"{word} {key if word == '-p' else ''}".strip() + " needs a value."
-            )
+            option = f"-p {key}".strip() if word == "-p" else word.strip()
+            raise InvalidArgument(f"{option} needs a value.")
         name, parsed = key.replace("-", "_"), parse(text)
         if parameters.setdefault(name, parsed) != parsed:
             raise InvalidArgument(

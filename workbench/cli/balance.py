@@ -94,6 +94,3 @@ def balance(
         if flags := sglang_flags(chosen, placement_path(out)):
             lines += ["Start SGLang with these beside your other flags:", f"  {flags}"]
     print(*lines, sep="\n")
-
-
-COMMANDS = (balance,)

@@ -56,20 +56,17 @@ def bench(
     from workbench.bench import nccl_table
     from workbench.bench.sweep import sweep
     from workbench.experiments import all_experiments, all_studies, find_experiment
-    from workbench.formats.results import save_results
+    from workbench.formats.results import require_suffix, save_results
 
     names, given = arguments.split(context.args)
     if len(names) != 1:
         known = ", ".join(all_experiments() | all_studies())
         raise InvalidArgument(f"Name one experiment: {known}.")
-    if out is not None and out.suffix.lower() not in (".json", ".csv"):
-        raise InvalidArgument(f"{out} must end in .json or .csv.")
+    require_suffix(out, ".json", ".csv")
     record = find_experiment(arguments.resolve(names[0]), studies=True)
     given = {"rtol": rtol, "atol": atol} | given
-    as_nccl = any(
-        flag is not None
-        for flag in (least, most, factor, step, gpus, threads, iters, warmup, checks, graphs)
-    )
+    nccl_flags = least, most, factor, step, gpus, threads, iters, warmup, checks, graphs
+    as_nccl = any(flag is not None for flag in nccl_flags)
     if as_nccl:
         sizes = _sizes(least, most, factor, step or "1M")
         if isinstance(extra := given.pop("contenders", []), str):
@@ -93,10 +90,11 @@ def bench(
     with _world(given, gpus) as world:
         given |= _chosen(record, world, given, dtype=dtype, op=op, root=root)
         table = sweep(record, world=world, **given)
-        if out is not None and (world is None or world.processes.rank == 0):
+        is_first = world is None or world.processes.rank == 0
+        if out is not None and is_first:
             save_results(table, out)
         text = nccl_table.render(record, table, world, given) if as_nccl else _plain(record, table)
-        if world is None or world.processes.rank == 0:
+        if is_first:
             print(text)
     raise typer.Exit(0 if table.correct.all() else 1)
 
@@ -169,15 +167,10 @@ def _world(given: dict[str, Any], gpus: int | None) -> Iterator[World | None]:
 
 def _plain(record: Any, table: Any) -> str:
     lines = []
-    for place in (
-        table.reindex(columns=["device", "topology", "transport"]).drop_duplicates().itertuples()
-    ):
-        untimed = "; the emulator checks and counts, and times nothing" * (
-            place.topology == "emulated"
-        )
-        lines.append(
-            f"# {record.name} on {place.device} ({place.topology}, {place.transport}){untimed}"
-        )
+    places = table.reindex(columns=["device", "topology", "transport"]).drop_duplicates()
+    for device, topology, transport in places.itertuples(index=False):
+        untimed = "; the emulator checks and counts, and times nothing" * (topology == "emulated")
+        lines.append(f"# {record.name} on {device} ({topology}, {transport}){untimed}")
     figures = ["latency_us", "algbw", "busbw", "latency_floor_us", "copy_floor_us", "host_us"]
     errors = ["max_error", "error_ratio"]
     wanted = [*(each.name for each in record.parameters), "contender", "correct", *errors, *figures]
@@ -186,11 +179,7 @@ def _plain(record: Any, table: Any) -> str:
     for name in shown.columns.intersection(errors):  # two decimals would hide them
         shown[name] = shown[name].map("{:.3g}".format, na_action="ignore")
     lines.append(shown.round(2).to_string(index=False, na_rep="-", float_format="{:.10g}".format))
-    lines += [
-        f"# {row.contender} is wrong: {row.note}" for row in table[~table.correct].itertuples()
-    ]
+    wrong = table[~table.correct]
+    lines += [f"# {row.contender} is wrong: {row.note}" for row in wrong.itertuples()]
     lines += [f"# {name} was left out: {why}" for name, why in table.attrs["skipped"].items()]
     return "\n".join(lines)
-
-
-COMMANDS = (bench,)

@@ -68,13 +68,8 @@ def check(
         if others := [*parameters, *(name for name in options if options[name])]:
             raise InvalidArgument(f"--mutants takes no --{min(others).replace('_', '-')}.")
         raise typer.Exit(0 if _mutants(names, ranks, schedules) else 1)
-    options |= {
-        "ranks": ranks,
-        "schedules": schedules,
-        "seed": seed,
-        "timeout": timeout,
-        **parameters,
-    }
+    options |= {"ranks": ranks, "schedules": schedules, "seed": seed, "timeout": timeout}
+    options |= parameters
     defines = {
         name: value if equals else None
         for name, equals, value in (each.partition("=") for each in define or ())
@@ -86,29 +81,18 @@ def check(
         for name in names or [name for name, each in all_experiments().items() if each.kernels]:
             text = read_text(Path(name), 16 << 20) if name.endswith((".cu", ".ptx")) else None
             if text is None or gpus is not None or re.search(r"\bmain\s*\(", only_code(text)):
-                verdict = checking.check(
-                    arguments.resolve(name),
-                    arguments.resolve(experiment),
-                    **options | building | program,
-                )
+                subject, given = arguments.resolve(name), options | building | program
             else:
                 numbers = {k: 1 if v is None else arguments.parse(v) for k, v in defines.items()}
-                shape: dict[str, Any] = {
-                    "blocks": blocks,
-                    "threads": threads,
-                    **building,
-                    "defines": numbers,
-                }
-                kernel = Kernel(text, file=Path(name).name, **shape)
-                verdict = checking.check(kernel, arguments.resolve(experiment), **options | program)
+                shape: dict[str, Any] = {"blocks": blocks, "threads": threads, "defines": numbers}
+                subject = Kernel(text, file=Path(name).name, **building | shape)
+                given = options | program
+            verdict = checking.check(subject, arguments.resolve(experiment), **given)
             verdicts.append(verdict)
             if not as_json:
-                print(
-                    *[verdict.output] * bool(verdict and verdict.output),
-                    verdict,
-                    sep="\n",
-                    flush=True,
-                )
+                if verdict and verdict.output:
+                    print(verdict.output)
+                print(verdict, flush=True)
     except WorkbenchError as error:
         print(failure := f"{type(error).__name__}: {error}", file=sys.stderr)
     if as_json:
@@ -134,6 +118,3 @@ def _mutants(names: list[str], ranks: int, schedules: int) -> bool:
     caught, counted = sum(each.caught_by is not None for each in run), len(run) - noted
     print(f"{caught} of {counted} mutants caught; no false alarm on the originals.")
     return caught >= _MUST_CATCH * counted
-
-
-COMMANDS = (check,)

@@ -9,8 +9,6 @@ import typer
 
 from workbench.runtime.errors import InvalidArgument
 
-_PICTURES = (".png", ".svg", ".pdf")
-
 
 def compare(
     a: Annotated[Path, typer.Argument(help="Stored results from before the change.")],
@@ -30,13 +28,12 @@ def compare(
     compare. Make the files with workbench bench --out.
     """
     from workbench.bench import compare as comparing
-    from workbench.formats.results import as_csv
+    from workbench.formats.results import as_csv, require_suffix
     from workbench.runtime.files import replacing, write_text
     from workbench.view.plots.style import where
 
-    for path, suffixes in ((plot, _PICTURES), (out, (".csv",))):
-        if path is not None and path.suffix.lower() not in suffixes:
-            raise InvalidArgument(f"{path} must end in {' or '.join(suffixes)}.")
+    require_suffix(plot, ".png", ".svg", ".pdf")
+    require_suffix(out, ".csv")
     threshold, pair = comparing.THRESHOLD if threshold is None else threshold, None
     if contenders is not None:
         first, _, second = (name.strip() for name in contenders.partition(","))
@@ -62,6 +59,3 @@ def compare(
     except OSError as error:
         raise InvalidArgument(f"Cannot write the plot or table: {error.strerror}.") from error
     raise typer.Exit(int(comparing.has_regressed(table)))
-
-
-COMMANDS = (compare,)

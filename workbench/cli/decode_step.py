@@ -6,18 +6,8 @@ from typing import Annotated
 import typer
 
 from workbench.cli import arguments
-from workbench.runtime.errors import InvalidArgument
 
-_SHOWN = (
-    "model",
-    "ranks",
-    "contender",
-    "correct",
-    "max_error",
-    "latency_us",
-    "communication_us",
-    "wire_bytes",
-)
+_FIGURES = ("max_error", "latency_us", "communication_us", "wire_bytes")
 
 
 def decode_step(
@@ -34,18 +24,14 @@ def decode_step(
 ) -> None:
     """Check a parallel decode step against transformers, and time it and its collectives."""
     from workbench.bench.decode_step import sweep_decode_step
-    from workbench.formats.results import save_results
+    from workbench.formats.results import require_suffix, save_results
 
-    if out is not None and out.suffix.lower() not in (".json", ".csv"):
-        raise InvalidArgument(f"{out} must end in .json or .csv.")
+    require_suffix(out, ".json", ".csv")
     lists = arguments.split(["--model", model, "--ranks", ranks, "--parallel", parallel])[1]
     table = sweep_decode_step(**lists, size=size, requests=requests, length=length, backend=backend)
     if out is not None:
         save_results(table, out)
     print(f"{table.device.iloc[0]}; {table.topology.iloc[0]}")
-    shown = table[[name for name in _SHOWN if name in table]].dropna(axis=1, how="all")
-    print(shown.to_string(index=False, float_format="{:.1f}".format))
+    shown = table.filter(["model", "ranks", "contender", "correct", *_FIGURES])
+    print(shown.dropna(axis=1, how="all").to_string(index=False, float_format="{:.1f}".format))
     raise typer.Exit(0 if table.correct.all() else 1)
-
-
-COMMANDS = (decode_step,)

@@ -131,6 +131,3 @@ def doctor(
             status = "fallback" if isinstance(error, _Fallback) else "missing"
             print(f"{status:8} {name:13} {error}", flush=True)
     raise typer.Exit(0 if working & {"CPU backend", "GPU backend"} else 1)
-
-
-COMMANDS = (doctor,)

@@ -34,6 +34,3 @@ def export(
     options |= {"ranks": ranks, "dtype": dtype, "ranks_per_gpu": ranks_per_gpu, "name": name}
     written = api.export(names[0], out, **options)
     print(f"Planned for {written.planned_for}.", written.header, written.example, sep="\n")
-
-
-COMMANDS = (export,)

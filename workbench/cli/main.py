@@ -1,17 +1,17 @@
-"""Finds the `COMMANDS` of the modules here. Each command imports what it needs when it runs."""
+"""The commands. Each imports what it needs when it runs."""
 
-import importlib
-import pkgutil
 import sys
-from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-from workbench import cli
+from workbench.cli import balance, bench, check, compare, decode_step, doctor, export, notebooks
 from workbench.cli.arguments import AFTER_DASHES
 from workbench.runtime.errors import InvalidArgument, WorkbenchError
+
+# For a command that reads the options which it does not declare from its context.
+_UNDECLARED = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 class _Check(TyperCommand):
@@ -23,12 +23,6 @@ class _Check(TyperCommand):
         return super().parse_args(ctx, args[:end])
 
 
-def _settings(command: Callable[..., None]) -> dict[str, bool]:
-    """A command that takes the context reads the options that it does not declare from there."""
-    passes_on = typer.Context in get_type_hints(command).values()
-    return {"allow_extra_args": passes_on, "ignore_unknown_options": passes_on}
-
-
 app = typer.Typer(
     help="A workbench for the GPU kernels of multi-GPU LLM inference.",
     no_args_is_help=True,
@@ -36,12 +30,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in pkgutil.iter_modules(cli.__path__):
-    if _module.name != "main":
-        _found = importlib.import_module(f"{cli.__name__}.{_module.name}")
-        for _command in getattr(_found, "COMMANDS", ()):
-            _class = _Check if _command.__name__ == "check" else None
-            app.command(cls=_class, context_settings=_settings(_command))(_command)
+app.command()(balance.balance)
+app.command(context_settings=_UNDECLARED)(bench.bench)
+app.command(context_settings=_UNDECLARED, cls=_Check)(check.check)
+app.command()(compare.compare)
+app.command()(decode_step.decode_step)
+app.command()(doctor.doctor)
+app.command(context_settings=_UNDECLARED)(export.export)
+app.command(context_settings=_UNDECLARED)(notebooks.report)
+app.command(context_settings=_UNDECLARED)(notebooks.lab)
 
 
 def main() -> None:

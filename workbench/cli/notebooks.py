@@ -56,6 +56,3 @@ def lab(context: typer.Context) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # JupyterLab asks whether to stop
         signal.signal(signal.SIGTERM, lambda *_: server.terminate())
     raise typer.Exit(server.returncode)
-
-
-COMMANDS = (report, lab)

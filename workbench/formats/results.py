@@ -47,11 +47,15 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def require_suffix(path: Path | None, *suffixes: str) -> None:
+    if path is not None and path.suffix.lower() not in suffixes:
+        raise InvalidArgument(f"{path} must end in {' or '.join(suffixes)}.")
+
+
 def save_results(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a sweep as JSON, which `load_results` reads, or as CSV for a spreadsheet."""
     path = as_path(path)
-    if path.suffix.lower() not in (".json", ".csv"):
-        raise InvalidArgument(f"{path} must end in .json or .csv.")
+    require_suffix(path, ".json", ".csv")
     if missing := [column for column in COLUMNS if column not in table]:
         raise InvalidArgument(f"The table is not a sweep: it lacks {', '.join(missing)}.")
     if path.suffix.lower() == ".csv":
