@@ -178,10 +178,9 @@ class Reader:
         if self._type:
             return
         assumed = [name for name in ("scoring", "normalize") if self._given(name) is None]
-        assumed += ["swiglu_clamp"] * bool(values["swiglu_limit"]) + ["gated"] * (
-            not values["gated"]
-        )
-        assumed += ["weights_inputs"] * values["weights_inputs"]
+        assumed += ["swiglu_clamp"] if values["swiglu_limit"] else []
+        assumed += [] if values["gated"] else ["gated"]
+        assumed += ["weights_inputs"] if values["weights_inputs"] else []
         if assumed:
             cause = f"model_type {fields.types[0]:.80} is not known" if fields.types else None
             listed = ", ".join(f"{name}={values[name]!r}" for name in assumed)

@@ -73,94 +73,74 @@ _CLAMPED_V3 = _DEEPSEEK_V3.reading("swiglu_limit").fixing(swiglu_clamp="inputs")
 _GPT_OSS = _MIXTRAL.fixing(activation="silu").reading(swiglu_limit=7.0, swiglu_slope=1.702)
 _NO_LIMITS = {"swiglu_limit": None, "shared_swiglu_limit": None}
 
-_TYPES: Sequence[tuple[str, Rule]] = (
-    ("mixtral minimax granitemoe dbrx jetmoe", _MIXTRAL),
-    ("granitemoeshared granitemoehybrid granitemoe_swa", _MIXTRAL.reading("shared_width")),
-    ("olmoe flex_olmo", _MIXTRAL.reading("normalize")),
-    ("jamba", _MIXTRAL.fixing(normalize=False)),
-    ("aria", _MIXTRAL.reading("shared_experts").fixing(activation="silu")),
-    ("hunyuan_v1_moe", _MIXTRAL.fixing(shared_experts=1)),
-    ("minimax_m2", _MIXTRAL.fixing(scoring="sigmoid")),
-    (
-        "cohere2_moe",
-        _MIXTRAL.fixing(softmax_after_top_k=True).reading(
-            "scoring", "normalize", "shared_experts", shared_mix="average"
-        ),
+_TYPES: Mapping[str, Rule] = {
+    "mixtral minimax granitemoe dbrx jetmoe": _MIXTRAL,
+    "granitemoeshared granitemoehybrid granitemoe_swa": _MIXTRAL.reading("shared_width"),
+    "olmoe flex_olmo": _MIXTRAL.reading("normalize"),
+    "jamba": _MIXTRAL.fixing(normalize=False),
+    "aria": _MIXTRAL.reading("shared_experts").fixing(activation="silu"),
+    "hunyuan_v1_moe": _MIXTRAL.fixing(shared_experts=1),
+    "minimax_m2": _MIXTRAL.fixing(scoring="sigmoid"),
+    "cohere2_moe": _MIXTRAL.fixing(softmax_after_top_k=True).reading(
+        "scoring", "normalize", "shared_experts", shared_mix="average"
     ),
-    (
-        "llama4",
-        _MIXTRAL.fixing(scoring="sigmoid", normalize=False, weights_inputs=True, shared_experts=1),
+    "llama4": _MIXTRAL.fixing(
+        scoring="sigmoid", normalize=False, weights_inputs=True, shared_experts=1
     ),
-    ("gpt_oss openai_privacy_filter", _GPT_OSS),
-    ("minimax_m3_vl", _GPT_OSS.fixing(scoring="sigmoid").reading("scale", "shared_width")),
-    ("qwen3_vl_moe", _SOFTMAX),
-    ("qwen3_5_moe", _SOFTMAX.reading("shared_width")),
-    ("qwen3_moe qwen3_omni_moe mellum", _QWEN3),
-    ("qwen2_moe qwen3_next qwen4_exp qwen4_moe qwen3_omni_moe_talker lara_mini", _QWEN2),
-    ("ernie4_5_moe", _SOFTMAX.reading("shared_experts")),
-    ("longcat_flash", _SOFTMAX.reading("scale", "identity_experts").fixing(normalize=False)),
-    ("afmoe hy_v3", _SIGMOID.reading("scale", "shared_experts")),
-    ("flint", _SIGMOID.reading("normalize", "shared_width")),
-    ("laguna", _SIGMOID.reading("scale", "shared_width")),
-    ("lfm2_moe", _SIGMOID.reading("normalize", "scale").fixing(activation="silu")),
-    ("dots3_note_vision_encoder", _SIGMOID.reading("scale")),
-    (
-        "step3p5 step3p7",
-        _SIGMOID.reading("scale", "shared_width", **_NO_LIMITS).fixing(
-            activation="silu", swiglu_clamp="activated"
-        ),
+    "gpt_oss openai_privacy_filter": _GPT_OSS,
+    "minimax_m3_vl": _GPT_OSS.fixing(scoring="sigmoid").reading("scale", "shared_width"),
+    "qwen3_vl_moe": _SOFTMAX,
+    "qwen3_5_moe": _SOFTMAX.reading("shared_width"),
+    "qwen3_moe qwen3_omni_moe mellum": _QWEN3,
+    "qwen2_moe qwen3_next qwen4_exp qwen4_moe qwen3_omni_moe_talker lara_mini": _QWEN2,
+    "ernie4_5_moe": _SOFTMAX.reading("shared_experts"),
+    "longcat_flash": _SOFTMAX.reading("scale", "identity_experts").fixing(normalize=False),
+    "afmoe hy_v3": _SIGMOID.reading("scale", "shared_experts"),
+    "flint": _SIGMOID.reading("normalize", "shared_width"),
+    "laguna": _SIGMOID.reading("scale", "shared_width"),
+    "lfm2_moe": _SIGMOID.reading("normalize", "scale").fixing(activation="silu"),
+    "dots3_note_vision_encoder": _SIGMOID.reading("scale"),
+    "step3p5 step3p7": _SIGMOID.reading("scale", "shared_width", **_NO_LIMITS).fixing(
+        activation="silu", swiglu_clamp="activated"
     ),
-    ("beam mimo_v2_flash", _GROUPED),
-    (
-        "nemotron_h",
-        _GROUPED.fixing(gated=False, always_moe=False).reading(
-            "shared_width", activation="relu2", latent=0
-        ),
+    "beam mimo_v2_flash": _GROUPED,
+    "nemotron_h": _GROUPED.fixing(gated=False, always_moe=False).reading(
+        "shared_width", activation="relu2", latent=0
     ),
-    ("deepseek_v2 deepseek_ocr2 unlimited_ocr", _DEEPSEEK_V2),
-    ("deepseek_v3 deepseek_v32 kimi_k2 kimi_linear axk2 dots1 exaone_moe", _DEEPSEEK_V3),
-    ("glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa minicpm5_moe solar_open", _DEEPSEEK_V3),
-    ("dots3_note", _DEEPSEEK_V3.reading("shared_width")),
-    ("mistral4", _DEEPSEEK_V3.fixing(scoring="softmax")),
-    ("mistral_large4", _DEEPSEEK_V3.fixing(scoring="softmax", normalize=True)),
-    ("bailing_hybrid", _DEEPSEEK_V3.reading(**_NO_LIMITS).fixing(swiglu_clamp="activated")),
-    ("glm5_next", _CLAMPED_V3.fixing(activation="silu")),
-    ("hy_v4 hy_v4_vl", _CLAMPED_V3.fixing(activation="silu", shared_swiglu_limit=float("inf"))),
-    (
-        "deepseek_v4",
-        _SOFTMAX.fixing(shared_experts=1, swiglu_clamp="inputs").reading(
-            "scale", "swiglu_limit", scoring="sqrtsoftplus"
-        ),
+    "deepseek_v2 deepseek_ocr2 unlimited_ocr": _DEEPSEEK_V2,
+    "deepseek_v3 deepseek_v32 kimi_k2 kimi_linear axk2 dots1 exaone_moe": _DEEPSEEK_V3,
+    "glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa minicpm5_moe solar_open": _DEEPSEEK_V3,
+    "dots3_note": _DEEPSEEK_V3.reading("shared_width"),
+    "mistral4": _DEEPSEEK_V3.fixing(scoring="softmax"),
+    "mistral_large4": _DEEPSEEK_V3.fixing(scoring="softmax", normalize=True),
+    "bailing_hybrid": _DEEPSEEK_V3.reading(**_NO_LIMITS).fixing(swiglu_clamp="activated"),
+    "glm5_next": _CLAMPED_V3.fixing(activation="silu"),
+    "hy_v4 hy_v4_vl": _CLAMPED_V3.fixing(activation="silu", shared_swiglu_limit=float("inf")),
+    "deepseek_v4": _SOFTMAX.fixing(shared_experts=1, swiglu_clamp="inputs").reading(
+        "scale", "swiglu_limit", scoring="sqrtsoftplus"
     ),
-    ("axk1", _DEEPSEEK_V3.but("ends its block in a norm")),
-    ("phimoe", _MIXTRAL.fixing(scoring="sparsemixer").but("weighs its experts by SparseMixer")),
-    (
-        "kolibri1 kolibri1_1",
-        _QWEN2.fixing(scoring="sigmoid").but("adds its choosing bias to the logits"),
+    "axk1": _DEEPSEEK_V3.but("ends its block in a norm"),
+    "phimoe": _MIXTRAL.fixing(scoring="sparsemixer").but("weighs its experts by SparseMixer"),
+    "kolibri1 kolibri1_1": _QWEN2.fixing(scoring="sigmoid").but(
+        "adds its choosing bias to the logits"
     ),
-    (
-        "ergo",
-        _SIGMOID.reading("scale", "shared_width")
-        .fixing(activation="relu2", gated=False)
-        .but("norms each expert's output"),
+    "ergo": _SIGMOID.reading("scale", "shared_width")
+    .fixing(activation="relu2", gated=False)
+    .but("norms each expert's output"),
+    "muse_spark": _SIGMOID.reading("scale", "latent").but("norms each expert's input and output"),
+    "inkling": _SIGMOID.reading("scale", "shared_experts").but(
+        "gates its shared experts with the others"
     ),
-    ("muse_spark", _SIGMOID.reading("scale", "latent").but("norms each expert's input and output")),
-    (
-        "inkling",
-        _SIGMOID.reading("scale", "shared_experts").but("gates its shared experts with the others"),
+    "inkling2 inkling2_loop": _SOFTMAX.reading("scoring", "scale").but("soft-caps its SwiGLU"),
+    "gemma4 diffusion_gemma": _SOFTMAX.fixing(always_moe=False).but(
+        "norms its router's input, and scales each expert"
     ),
-    ("inkling2 inkling2_loop", _SOFTMAX.reading("scoring", "scale").but("soft-caps its SwiGLU")),
-    (
-        "gemma4 diffusion_gemma",
-        _SOFTMAX.fixing(always_moe=False).but("norms its router's input, and scales each expert"),
+    "ernie4_5_vl_moe": _SOFTMAX.reading("shared_experts").but(
+        "has other experts for images than for text"
     ),
-    (
-        "ernie4_5_vl_moe",
-        _SOFTMAX.reading("shared_experts").but("has other experts for images than for text"),
-    ),
-    ("zaya", _SOFTMAX.fixing(normalize=False).but("routes by an MLP that spans layers")),
-)
-RULES = {name: rule for names, rule in _TYPES for name in names.split()}
+    "zaya": _SOFTMAX.fixing(normalize=False).but("routes by an MLP that spans layers"),
+}
+RULES = {name: rule for names, rule in _TYPES.items() for name in names.split()}
 _BY_CLASS = {name.replace("_", ""): name for name in RULES}
 
 
