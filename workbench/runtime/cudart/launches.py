@@ -2,13 +2,11 @@
 
 import ctypes
 import math
-from dataclasses import replace
 
 from workbench.runtime.cpu import limits
 from workbench.runtime.cpu.limits import Shape
 from workbench.runtime.cpu.names import function_name
 from workbench.runtime.cpu.program import Program
-from workbench.runtime.cpu.symbols import QueuedForeign
 from workbench.runtime.cudart.modules import Modules
 from workbench.runtime.cudart.process import Int, Process, Refusal, put
 from workbench.runtime.cudart.streams import Streams
@@ -34,12 +32,10 @@ class _Launch(ctypes.Structure):
                 f"the launch attribute {self.lacking_attribute} of cudaLaunchAttributeID"
             )
         grid, block, cluster = ((*each,) for each in (self.grid, self.block, self.cluster))
-        shape = Shape(
-            grid, block, cluster, self.shared_bytes, bool(self.pdl), bool(self.cooperative)
-        )
-        return (
-            shape if any(cluster) else replace(shape, cluster=program.bounds.cluster or (1, 1, 1))
-        )
+        if not any(cluster):
+            cluster = program.bounds.cluster or (1, 1, 1)
+        pdl, cooperative = bool(self.pdl), bool(self.cooperative)
+        return Shape(grid, block, cluster, self.shared_bytes, pdl, cooperative)
 
 
 class Launches:
@@ -50,30 +46,20 @@ class Launches:
     def cudaLaunchKernelExC(self, config: int, kernel: int, arguments: int) -> None:
         process, emulation = self._process, self._process.emulation
         wanted, program = _Launch.from_address(config), self._modules.kernel(kernel)
-        name, shape, gpu = (
-            function_name(program.entry),
-            wanted.shape(program),
-            process.thread.device,
-        )
+        name, gpu = function_name(program.entry), process.thread.device
+        shape = wanted.shape(program)
         stream = self._streams.find(wanted.stream)
         if problem := self._problem(kernel, shape, stream.gpu):
-            site = process.thread.site.line.with_callers()
-            process.refused_launch = Refusal(
-                problem[0], f"`{name}` was not launched at {site}: {problem[1]}"
-            )
+            error, reason = problem
+            refused = f"`{name}` was not launched at {process.thread.site.line.with_callers()}"
+            process.refused_launch = Refusal(error, f"{refused}: {reason}")
             raise process.refused_launch
         parameters = bytearray()
         for index, (_, offset, nbytes) in enumerate(program.table.parameters):
             value = ctypes.c_uint64.from_address(arguments + 8 * index).value
             parameters += bytes(offset - len(parameters)) + ctypes.string_at(value, nbytes)
-        number = process.launches[gpu] if process.call is None else process.call
+        queued = process.queued(name, gpu, program, self._modules.variables(program, gpu))
         process.launches[gpu] += 1
-        reached = (
-            self._modules.variables(program, gpu),
-            emulation.regions,
-            process.reachable_tensors(),
-        )
-        queued = QueuedForeign(name, gpu, number, program, *reached, emulation.unit)
         others = (peer for peer in range(emulation.gpus) if peer != gpu and emulation.one_host)
         unreachable = sum(1 << peer for peer in others if (gpu, peer) not in process.peers)
         emulation.launch(
@@ -128,10 +114,8 @@ class Launches:
     def _problem(self, kernel: int, shape: Shape, gpu_of_stream: int) -> tuple[str, str] | None:
         gpu = self._process.thread.device
         if gpu_of_stream != gpu:
-            return (
-                "cudaErrorInvalidResourceHandle",
-                f"its stream is of GPU {gpu_of_stream}, and GPU {gpu} is current",
-            )
+            reason = f"its stream is of GPU {gpu_of_stream}, and GPU {gpu} is current"
+            return "cudaErrorInvalidResourceHandle", reason
         if problem := shape.problem(self._modules.kernel(kernel).bounds):
             return "cudaErrorInvalidValue", problem
         if shape.shared_bytes > (most := self._most_dynamic_bytes(kernel)):
@@ -140,14 +124,11 @@ class Launches:
                 f"on this GPU it may have {most} bytes of dynamic shared memory, "
                 f"not {shape.shared_bytes}",
             )
-        if math.prod(shape.cluster) > _PORTABLE_CLUSTER and not self._attributes.get(
-            (gpu, kernel, _NON_PORTABLE_CLUSTER)
-        ):
+        has_opted_in = self._attributes.get((gpu, kernel, _NON_PORTABLE_CLUSTER))
+        if math.prod(shape.cluster) > _PORTABLE_CLUSTER and not has_opted_in:
             return "cudaErrorInvalidClusterSize", "a portable cluster has at most 8 blocks"
         resident = limits.MULTIPROCESSORS * self._stacked(kernel, shape.threads, shape.shared_bytes)
         if shape.cooperative and shape.blocks > resident:
-            return (
-                "cudaErrorCooperativeLaunchTooLarge",
-                f"{resident} blocks fit, not {shape.blocks}",
-            )
+            reason = f"{resident} blocks fit, not {shape.blocks}"
+            return "cudaErrorCooperativeLaunchTooLarge", reason
         return None

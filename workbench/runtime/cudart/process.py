@@ -17,6 +17,8 @@ from torch import Tensor
 from workbench.runtime.cpu import limits
 from workbench.runtime.cpu.emulation import Emulation, Point, Stream
 from workbench.runtime.cpu.lines import Line, SourceFiles
+from workbench.runtime.cpu.program import Program
+from workbench.runtime.cpu.symbols import QueuedForeign
 from workbench.runtime.jit import nvcc
 
 Int = NewType("Int", int)  # a parameter of 32 bits; the others have 64
@@ -61,9 +63,8 @@ class Site:
             loaded = _Loaded()
             ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(loaded))
             if built := self.files.get(os.fsdecode(loaded.file or b"")):
-                places = nvcc.tool("addr2line", "-i", "-e", built, hex(address - loaded.base - 1))[
-                    1
-                ]
+                offset = hex(address - loaded.base - 1)
+                _, places = nvcc.tool("addr2line", "-i", "-e", built, offset)
                 for place in places.splitlines():
                     file, _, number = place.partition(" (disc")[0].rpartition(":")
                     lines += [sources.line(file, int(number))] if number.isdigit() else []
@@ -103,7 +104,16 @@ class Process:
             raise Refusal("cudaErrorInvalidDevice", f"there are {self.emulation.gpus} GPUs")
         return number
 
-    def reachable_tensors(self) -> dict[str, Tensor]:
+    def queued(
+        self, name: str, gpu: int, program: Program, variables: Tensor, site: Site | None = None
+    ) -> QueuedForeign:
+        """The next launch on `gpu`. A copy or a fill is reported at the host's `site`."""
+        number = self.launches[gpu] if self.call is None else self.call
+        reached = variables, self.emulation.regions, self._reachable_tensors()
+        line = (lambda: site.line) if site else None
+        return QueuedForeign(name, gpu, number, program, *reached, self.emulation.unit, line)
+
+    def _reachable_tensors(self) -> dict[str, Tensor]:
         """Those that launchers were given, which may have kept their addresses."""
         named: dict[str, Tensor] = {}
         for (name, _), tensor in reversed(list(self.tensors.items())):
@@ -134,10 +144,8 @@ class Process:
 
     @property
     def is_overdue(self) -> bool:
-        return (
-            time.monotonic() - max(self.last_progress, self.last_submission)
-            > self.emulation.timeout
-        )
+        quiet_seconds = time.monotonic() - max(self.last_progress, self.last_submission)
+        return quiet_seconds > self.emulation.timeout
 
 
 def count_threads() -> int:

@@ -37,10 +37,9 @@ _Words = ctypes.POINTER(ctypes.c_uint64)
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, _Words, _Words)  # type: ignore[untyped-decorator]
 def _handle(number: int, name: bytes, words: Any, callers: Any) -> int:
-    runtime = _RUNTIMES.get(number)
-    return (
-        _UNLOADING if runtime is None else runtime.handle(name.decode(), words, callers[:_CALLERS])
-    )
+    if (runtime := _RUNTIMES.get(number)) is None:
+        return _UNLOADING
+    return runtime.handle(name.decode(), words, callers[:_CALLERS])
 
 
 @cache
@@ -86,9 +85,8 @@ class Runtime:
             try:
                 loaded = ctypes.CDLL(file)
             except OSError as error:
-                raise CompileError(
-                    f"It does not link: {str(error).removeprefix(f'{file}: ')}"
-                ) from None
+                cause = str(error).removeprefix(f"{file}: ")
+                raise CompileError(f"It does not link: {cause}") from None
         self._raise_error()
         return loaded
 

@@ -35,12 +35,9 @@ class Streams:
         return self._emulation.end_of(self.find(handle), self._process.number)
 
     def end_of_device(self, device: int) -> Point:
-        own = (
-            s
-            for s in self._emulation.streams
-            if (s.gpu, s.process) == (device, self._process.number)
-        )
-        return latest(*(self._emulation.end_of(each, self._process.number) for each in own))
+        emulation, number = self._emulation, self._process.number
+        own = (each for each in emulation.streams if (each.gpu, each.process) == (device, number))
+        return latest(*(emulation.end_of(each, number) for each in own))
 
     def order_after(self, stream: Stream, point: Point) -> None:
         stream.awaited = latest(stream.awaited, point)

@@ -5,13 +5,13 @@ They wait as little as NVIDIA's "API synchronization behavior" allows.
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from functools import cache
 
 from workbench.runtime.cpu import native
 from workbench.runtime.cpu.limits import Shape
 from workbench.runtime.cpu.lines import SourceFiles
 from workbench.runtime.cpu.program import Module, Program
-from workbench.runtime.cpu.symbols import QueuedForeign
 from workbench.runtime.cudart.memory import Memory
 from workbench.runtime.cudart.modules import Modules
 from workbench.runtime.cudart.process import Int, Process, Refusal
@@ -31,12 +31,8 @@ class Transfers:
     def __init__(
         self, process: Process, streams: Streams, memory: Memory, modules: Modules
     ) -> None:
-        self._process, self._streams, self._memory, self._modules = (
-            process,
-            streams,
-            memory,
-            modules,
-        )
+        self._process, self._streams = process, streams
+        self._memory, self._modules = memory, modules
 
     def cudaMemcpy(self, to: int, source: int, nbytes: int, kind: Int) -> None:
         self._copy((to, 0), (source, 0), nbytes, 1, kind, None)
@@ -136,9 +132,8 @@ class Transfers:
         if is_ordinary[1]:  # it is staged before the call returns, and arrives later
             if stream is None:
                 self._streams.cudaStreamSynchronize(0)
-            held = ctypes.create_string_buffer(
-                ctypes.string_at(source[0], source[1] * (height - 1) + width)
-            )
+            data = ctypes.string_at(source[0], source[1] * (height - 1) + width)
+            held = ctypes.create_string_buffer(data)
             source = ctypes.addressof(held), source[1]
             staged.append((source[0], len(held)))
         self._queue(to, source, width, height, 0, stream or 0, staged, held)
@@ -153,7 +148,7 @@ class Transfers:
         height: int,
         value: int,
         handle: int,
-        staged: list[tuple[int, int]] | None = None,
+        staged: Sequence[tuple[int, int]] = (),
         held: object = None,
     ) -> None:
         if not width * height:
@@ -161,20 +156,9 @@ class Transfers:
         process, emulation = self._process, self._process.emulation
         stream, site, program = self._streams.find(handle), process.thread.site, _program()
         variables = emulation.variables(program.module, stream.gpu, program.entry)
-        number = process.launches[stream.gpu] if process.call is None else process.call
-        reached = variables, emulation.regions, process.reachable_tensors()
-        queued = QueuedForeign(
-            site.function, stream.gpu, number, program, *reached, emulation.unit, lambda: site.line
-        )
+        queued = process.queued(site.function, stream.gpu, program, variables, site)
         parameters = struct.pack("7Q", *to, *source, width, height, value)
-        one = (1, 1, 1)
+        shape = Shape(grid=(1, 1, 1), block=(1, 1, 1))
         emulation.launch(
-            queued,
-            Shape(one, one),
-            parameters,
-            stream,
-            process.number,
-            staged or (),
-            held,
-            kind=native.TRANSFER,
+            queued, shape, parameters, stream, process.number, staged, held, kind=native.TRANSFER
         )
