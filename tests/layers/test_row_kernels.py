@@ -226,7 +226,7 @@ def test_a_small_grid_covers_all_rows(world, randn, assert_near, monkeypatch):
 
 def test_a_norm_without_its_barrier_fails_the_check(monkeypatch):
     broken = wb.Kernel.builtin("norm").replace("__syncthreads();", "", file="layers/rows.cuh")
-    monkeypatch.setattr(wb.Kernel, "builtin", lambda name: broken)
+    monkeypatch.setattr("workbench.runtime.jit.builtin.source", lambda name: broken.parsed)
     assert not wb.check("norm", ranks=1, schedules=2, progress=False)
 
 
