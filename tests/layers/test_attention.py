@@ -241,6 +241,15 @@ def test_a_batch_is_updated_in_place():
         batch.copy_(make([0, 2], 12))
 
 
+@pytest.mark.parametrize("change", [{"page_size": 2 * PAGE}, {"shard": (1, 2)}])
+def test_a_batch_does_not_become_one_of_another_cache(change):
+    """Their tensors have the same shapes, but their slots mean something else."""
+    settings = {"page_size": PAGE, "shard": (0, 2), "max_length": 16}
+    batch = layers.Batch([1], [9], TABLE[:1], **settings)
+    with pytest.raises(wb.InvalidArgument, match="page_size or their shard"):
+        batch.copy_(layers.Batch([1], [9], TABLE[:1], **settings | change))
+
+
 def test_refusals():
     cache = layers.KvCache.zeros(2, 1, PAGE, 8, dtype=torch.float32)
     for arguments, words in [

@@ -181,7 +181,9 @@ class Batch(Operand):
         return self.positions, self.slots, self.page_size, self.blocks_needed, self.max_length
 
     def copy_(self, other: "Batch") -> None:
-        """Become `other` in place. Both have the same `new` and `max_length`."""
+        """Become `other` in place. They agree on `new`, `max_length`, `page_size` and `shard`."""
+        if (other.page_size, other.shard) != (self.page_size, self.shard):
+            raise InvalidArgument("The batches differ in their page_size or their shard.")
         shapes = [[tensor.shape for tensor in batch._tensors()] for batch in (self, other)]
         rows = [[(run.rows, run.is_square) for run in batch.runs] for batch in (self, other)]
         if shapes[0] != shapes[1] or rows[0] != rows[1] or other.max_length != self.max_length:
