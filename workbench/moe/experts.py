@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workbench.models import ModelShape
+from workbench.models import SCORINGS, ModelShape
 from workbench.moe.product import Activation, Function, Gating, can_stream, product, tiles_for
 from workbench.moe.weights import FP8, Weights, dequantize, widen
 from workbench.runtime.errors import InvalidArgument
@@ -33,7 +33,8 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
 }
 
 
-def require_activation(shape: ModelShape) -> None:
+def require_supported(shape: ModelShape) -> None:
+    require_implemented("scoring", shape.scoring, SCORINGS)
     require_implemented("activation", shape.activation, ACTIVATIONS)
     require_implemented("swiglu_clamp", shape.swiglu_clamp, ("gpt_oss", "inputs", "activated"))
     if not shape.gated and (shape.swiglu_limit, shape.shared_swiglu_limit) != (None, None):

@@ -15,19 +15,19 @@ from workbench.balance.live.balancer import Balancer
 from workbench.balance.live.live_layer import BalancedLayer
 from workbench.collectives.all_reduce.api import Normed
 from workbench.collectives.movement.api import all_gather
-from workbench.models import SCORINGS, ModelShape
+from workbench.models import ModelShape
 from workbench.moe import transformers_block
 from workbench.moe.exchange.api import Exchange
 from workbench.moe.exchange.handles import Dispatched
 from workbench.moe.exchange.payload import Norm
-from workbench.moe.experts import MOST_STREAMED_ROWS, Experts, require_activation, run_experts
+from workbench.moe.experts import MOST_STREAMED_ROWS, Experts, require_supported, run_experts
 from workbench.moe.gating import Routing, gate, valid_counts
 from workbench.moe.product import can_stream, product
 from workbench.moe.weights import FP8, Weights
 from workbench.runtime import tensors
 from workbench.runtime.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from workbench.runtime.groups.group import Group, require_group
-from workbench.runtime.tensors import Tensors, ceil_div, require_implemented, require_integer
+from workbench.runtime.tensors import Tensors, ceil_div, require_integer
 
 _IN_FLOAT32 = ("router_bias", "correction_bias")
 _WHOLE = ("router", *_IN_FLOAT32, "shared_router", "latent_in", "latent_out")
@@ -62,8 +62,7 @@ class Layer:
         self.group, self.shape = require_group(group), ModelShape.of(model).require_experts()
         if tp is not None and require_group(tp).world is not group.world:
             raise InvalidArgument("tp must be a group of the same world.")
-        require_implemented("scoring", self.shape.scoring, SCORINGS)
-        require_activation(self.shape)
+        require_supported(self.shape)
         if not isinstance(weights, Weights | None):
             raise InvalidArgument(f"weights must be Weights, not a {type(weights).__name__}.")
         if balancer is not None and getattr(balancer, "group", None) is not group:
@@ -332,9 +331,8 @@ class Layer:
         tokens = [own.numel() // self.shape.hidden for own in given]
         if self._tp is not None:
             share = ceil_div(max(tokens), self._tp.size)
-            y = all_gather(
-                self._tp, [functional.pad(own, (0, 0, 0, share - len(own))) for own in y]
-            )
+            padded = [functional.pad(own, (0, 0, 0, share - len(own))) for own in y]
+            y = all_gather(self._tp, padded)
         whole = zip(y, tokens, given, strict=True)
         return tensors.like_input([own[:count].view(like.shape) for own, count, like in whole], x)
 

@@ -1,7 +1,6 @@
 """What the gate, the exchange and the experts mean, in plain torch."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -89,11 +88,6 @@ def on_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:
     """`[tokens, top_k, ranks]`: whether a choice's expert is on a rank."""
     owners = (ids // ceil_div(experts, ranks)).where((ids >= 0) & (ids < experts), -1)
     return owners[..., None] == torch.arange(ranks, device=ids.device)
-
-
-def tokens_between_ranks(ids: Sequence[Tensor], experts: int) -> Tensor:
-    """`[source, target]`: a token crosses once, however many of its experts are there."""
-    return torch.stack([on_rank(own, experts, len(ids)).any(1).sum(0).cpu() for own in ids])
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:

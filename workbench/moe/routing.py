@@ -27,9 +27,8 @@ def popularity(routing: Any, experts: int, layer: int | None = None) -> Tensor:
         if not 0 <= power <= 10:
             raise InvalidArgument(f"The exponent of {routing!r} must be a number from 0 to 10.")
         # Shuffled, or the hot experts would all be on the first rank.
-        return (
-            torch.randperm(experts, generator=torch.Generator().manual_seed(0)) + loads
-        ) ** -power
+        places = torch.randperm(experts, generator=torch.Generator().manual_seed(0))
+        return (places + loads) ** -power
     if kind in ("uniform", "hot") and not exponent:
         loads[0] = 1e9 * experts if kind == "hot" else 1
         return loads

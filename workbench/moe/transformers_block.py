@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.models import SCORINGS, ModelShape
+from workbench.models import ModelShape
 from workbench.moe import reference
-from workbench.moe.experts import require_activation
+from workbench.moe.experts import require_supported
 from workbench.moe.weights import FP8, Weights, widen
 from workbench.runtime.errors import InvalidArgument, Unimplemented
-from workbench.runtime.tensors import require_implemented
 
 _ROUTERS = ("gate", "router", "router.gate", "router.classifier", "gate.wg")
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
@@ -105,8 +104,7 @@ def weights_of(block: Any, shape: ModelShape) -> Weights:
 @torch.no_grad()
 def require_same_result(block: Any, weights: Weights, shape: ModelShape) -> None:
     """Compares with the layer's definition in torch, so it launches nothing and needs no peer."""
-    require_implemented("scoring", shape.scoring, SCORINGS)
-    require_activation(shape)
+    require_supported(shape)
     x, name = _probe_rows(weights, shape), type(block).__name__
     wide = torch.float32 if x.element_size() < 4 else torch.float64
     theirs, exact = _run(block, x).to(wide), reference.layer(x.to(wide), weights, shape)

@@ -59,6 +59,26 @@ def narrow(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
+def _sizes(shape: ModelShape, shared: int) -> dict[str, tuple[int, ...]]:
+    """The shape of each of the `Weights` but the scales, with shared experts of this width."""
+    experts, hidden, inner = shape.experts, shape.hidden, shape.intermediate
+    row, halves = shape.expert_hidden, 1 + shape.gated
+    return {
+        "router": (shape.gate_width, hidden),
+        "gate_up": (experts, halves * inner, row),
+        "down": (experts, row, inner),
+        "router_bias": (shape.gate_width,),
+        "correction_bias": (shape.gate_width,),
+        "gate_up_bias": (experts, halves * inner),
+        "down_bias": (experts, row),
+        "shared_gate_up": (halves * shared, hidden),
+        "shared_down": (hidden, shared),
+        "shared_router": (1, hidden),
+        "latent_in": (row, hidden),
+        "latent_out": (hidden, row),
+    }
+
+
 @dataclass(frozen=True)
 class Weights:
     """Matrices are `[..., out, in]`, as in `torch.nn.Linear`. Gate rows come before up rows.
@@ -108,22 +128,16 @@ class Weights:
         seed: int = 0,
     ) -> Weights:
         generator = torch.Generator(device).manual_seed(seed)
-        hidden, inner, shared = shape.hidden, shape.intermediate, shape.shared_intermediate
+        sizes = _sizes(shape.require_experts(), shape.shared_intermediate)
+        names = ["router", "gate_up", "down"]
+        names += ["shared_gate_up", "shared_down"] if shape.shared_intermediate else []
+        names += ["latent_in", "latent_out"] if shape.latent else []
 
-        def matrix(*size: int) -> Tensor:
+        def matrix(size: tuple[int, ...]) -> Tensor:
             empty = torch.empty(size, dtype=dtype, device=device)
             return empty.normal_(std=size[-1] ** -0.5, generator=generator)
 
-        experts, row, halves = shape.require_experts().experts, shape.expert_hidden, 1 + shape.gated
-        return Weights(
-            matrix(shape.gate_width, hidden),
-            matrix(experts, halves * inner, row),
-            matrix(experts, row, inner),
-            shared_gate_up=matrix(halves * shared, hidden) if shared else None,
-            shared_down=matrix(hidden, shared) if shared else None,
-            latent_in=matrix(row, hidden) if shape.latent else None,
-            latent_out=matrix(hidden, row) if shape.latent else None,
-        )
+        return Weights(**{name: matrix(sizes[name]) for name in names})
 
     @staticmethod
     def from_transformers(block: Any, shape: ModelShape) -> Weights:
@@ -138,8 +152,6 @@ class Weights:
         return weights
 
     def require_shape(self, shape: ModelShape) -> None:
-        experts, hidden, inner = shape.experts, shape.hidden, shape.intermediate
-        row, halves = shape.expert_hidden, 1 + shape.gated
         shared = 0 if self.shared_down is None else self.shared_down.shape[-1]
         if (self.shared_gate_up is None) != (self.shared_down is None):
             raise InvalidArgument("Give both shared_gate_up and shared_down, or neither.")
@@ -148,20 +160,7 @@ class Weights:
                 f"latent_in and latent_out go with a latent, and {shape.name} has "
                 f"{f'one of {shape.latent}' if shape.latent else 'none'}."
             )
-        for name, wanted in {
-            "router": (shape.gate_width, hidden),
-            "gate_up": (experts, halves * inner, row),
-            "down": (experts, row, inner),
-            "router_bias": (shape.gate_width,),
-            "correction_bias": (shape.gate_width,),
-            "gate_up_bias": (experts, halves * inner),
-            "down_bias": (experts, row),
-            "shared_gate_up": (halves * shared, hidden),
-            "shared_down": (hidden, shared),
-            "shared_router": (1, hidden),
-            "latent_in": (row, hidden),
-            "latent_out": (hidden, row),
-        }.items():
+        for name, wanted in _sizes(shape, shared).items():
             if (tensor := getattr(self, name)) is not None and tensor.shape != wanted:
                 raise InvalidArgument(
                     f"weights.{name} has shape {list(tensor.shape)}; expected {list(wanted)}."
