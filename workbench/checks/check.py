@@ -98,13 +98,8 @@ def check(
     rtol, atol = require_number("rtol", rtol, 0), require_number("atol", atol, 0)
     seeds = range(seed, seed + schedules)
     if isinstance(subject, os.PathLike) or (isinstance(subject, str) and subject.endswith(".cu")):
-        others = {
-            "experiment": experiment,
-            "oracle": oracle,
-            "rtol": rtol,
-            "atol": atol,
-            **parameters,
-        }
+        others: dict[str, object] = {"experiment": experiment, "oracle": oracle}
+        others |= {"rtol": rtol, "atol": atol, **parameters}
         others |= {"multicast": multicast, "full_grid": full_grid, "ranks": ranks != 4}
         if given := [name for name, value in others.items() if value]:
             raise InvalidArgument(f"A program takes no {given[0]}=. It has gpus= and arguments=.")
@@ -113,9 +108,8 @@ def check(
         count = require_integer("gpus", 2 if gpus is None else gpus, 1, 64)
         words, seconds = [*map(str, arguments)], require_seconds("timeout", timeout)
         settings = Settings(count, words, seconds, bool(strict), bool(ll128))
-        return check_program(
-            Build.of(subject, include, defines, flags, True), settings, seeds, progress
-        )
+        build = Build.of(subject, include, defines, flags, True)
+        return check_program(build, settings, seeds, progress)
     if gpus is not None or include or defines or flags or arguments:
         raise InvalidArgument(
             "gpus, include, defines, flags and arguments are for a program's .cu file."
@@ -230,20 +224,10 @@ def script_of(
         contenders = [from_user(name, subject)]
     # A user's own kernel need not take empty or odd sizes.
     ours = named or getattr(subject, "original", None)
-    points: list[Point] = []
-    for base in (
-        record.check_points
-        if ours or record.name not in all_experiments()
-        else record.check_points[:1]
-    ):
-        points += record.grid(
-            {
-                **base,
-                **record.defaults_for([subject]),
-                **record.with_model(parameters),
-                "ranks": ranks,
-            }
-        )
+    takes_all = ours or record.name not in all_experiments()
+    bases = record.check_points if takes_all else record.check_points[:1]
+    given = {**record.defaults_for([subject]), **record.with_model(parameters), "ranks": ranks}
+    points = [point for base in bases for point in record.grid({**base, **given})]
     if (largest := max(map(record.message_bytes, points))) > MAX_MESSAGE_BYTES:
         raise ResourceExhausted(
             f"A check takes messages of up to {MAX_MESSAGE_BYTES} bytes, not {largest}."

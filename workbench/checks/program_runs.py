@@ -122,10 +122,8 @@ class _Child:
         self._saved: object = 0, ""
 
     def run(self, built: Path) -> NoReturn:
-        words = [
-            os.fsencode(each)
-            for each in (self._before.subject.removesuffix(".cu"), *self._settings.arguments)
-        ]
+        name = self._before.subject.removesuffix(".cu")
+        words = [os.fsencode(each) for each in (name, *self._settings.arguments)]
         at_exit = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(self._at_exit)
         _LIBC.on_exit(at_exit, None)  # it runs after the program's own destructors
         _LIBC.setlinebuf(ctypes.c_void_p.in_dll(_LIBC, "stdout"))  # a crash loses no line
@@ -135,9 +133,8 @@ class _Child:
             except WorkbenchError as error:
                 self._stop(error)
             environment = ctypes.c_void_p.in_dll(_LIBC, "environ")
-            _LIBC.exit(
-                program.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words), environment)
-            )
+            argv = (ctypes.c_char_p * (len(words) + 1))(*words)
+            _LIBC.exit(program.main(len(words), argv, environment))
         raise AssertionError
 
     def _verdict(self, problem: str = "") -> Verdict:
@@ -162,18 +159,13 @@ class _Child:
 
     def _when_overdue(self) -> None:
         site = self._runtime.last_site
-        last = (
-            f" Its last was {site.function} at {site.line.with_callers()}."
-            if site and site.line.text
-            else ""
+        problem = (
+            f"The program never ends: for {self._settings.timeout:g} s no kernel ran, "
+            "and the host made no CUDA call that starts work."
         )
-        self._stop(
-            self._verdict(
-                f"The program never ends: for {self._settings.timeout:g} s no kernel ran, "
-                f"and the host made no CUDA call that starts work.{last} "
-                "A longer timeout gives it more time."
-            )
-        )
+        if site and site.line.text:
+            problem += f" Its last was {site.function} at {site.line.with_callers()}."
+        self._stop(self._verdict(f"{problem} A longer timeout gives it more time."))
 
     def _at_exit(self, status: int, _: object) -> None:
         with self._emulation.lock:

@@ -67,18 +67,15 @@ class Verdict:
 
     def as_record(self) -> dict[str, Any]:
         """Plain data, for JSON."""
+        plain = ("ranks", "schedules", "seed", "problem", "output")
         races = [{**asdict(each), "lacking": each.lacking} for each in self.races]
+        of_a_race = ("where", "earlier", "later", "lacking")
         return {
             "subject": self.subject,
             "topology": "emulated",
             "passed": self.passed,
-            **{
-                name: getattr(self, name)
-                for name in ("ranks", "schedules", "seed", "problem", "output")
-            },
-            "races": [
-                {k: each[k] for k in ("where", "earlier", "later", "lacking")} for each in races
-            ],
+            **{name: getattr(self, name) for name in plain},
+            "races": [{name: race[name] for name in of_a_race} for race in races],
             "notes": [asdict(each) for each in self.notes],
         }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -108,11 +109,8 @@ def ping(
     inputs, outputs = _payload(group, x, out)
     require_choice("verb", verb, VERBS)
     nbytes, rounds = inputs[0].nbytes, require_integer("rounds", rounds, 1, MAX_ROUNDS)
-    rig = _rig(
-        group,
-        (setup, nbytes, verb),
-        lambda: Rig(group, setup, nbytes, 1, entries=_entries(setup, 4)),
-    )
+    make = partial(Rig, group, setup, nbytes, 1, entries=_entries(setup, 4))
+    rig = _rig(group, (setup, nbytes, verb), make)
     arguments = rig.source, rig.destination, inputs, outputs, nbytes, VERBS.index(verb), rounds
     threads = min(group.budget().threads, 256)
     rig.port.launch(builtin_or_edit("ping", kernel), *arguments, clocks, threads=threads)
@@ -156,20 +154,13 @@ def flood(
     rings = {"thread": producers, "cta": grid.blocks}.get(setup.sharing, 1)
     if rings > MAX_RINGS:
         raise ResourceExhausted(f"That is {rings} rings, and a port has {MAX_RINGS} at most.")
-
-    def make() -> Rig:
-        # A checked ring may fill; that is what the credits are for.
-        in_flight = producers // rings * (grid.burst + 1) if setup.skip_credit_check else 1
-        entries = _entries(setup, in_flight)
-        return Rig(group, setup, nbytes, rings, entries=entries, signals=2 * grid.blocks)
-
+    # A checked ring may fill; that is what the credits are for.
+    in_flight = producers // rings * (grid.burst + 1) if setup.skip_credit_check else 1
+    entries = _entries(setup, in_flight)
+    make = partial(Rig, group, setup, nbytes, rings, entries=entries, signals=2 * grid.blocks)
     rig = _rig(group, (setup, nbytes, grid), make)
     rig.port.require_resident(chosen, grid.blocks, grid.threads)
     shape = nbytes, grid.piece, grid.burst, grid.by_block, rounds
-    rig.port.launch(
-        chosen,
-        *(rig.source, rig.destination, inputs, outputs, *shape, clocks),
-        blocks=grid.blocks,
-        threads=grid.threads,
-    )
+    arguments = rig.source, rig.destination, inputs, outputs, *shape, clocks
+    rig.port.launch(chosen, *arguments, blocks=grid.blocks, threads=grid.threads)
     return outputs

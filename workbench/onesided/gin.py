@@ -48,10 +48,9 @@ def _lacking_software() -> list[str]:
 
 
 def _lacking_ranks(group: Group) -> list[str]:
-    world = group.world
-    lacking = (
-        [] if world.topology == "multi-gpu" else [f"a GPU for each rank, not {world.topology}"]
-    )
+    world, lacking = group.world, []
+    if world.topology != "multi-gpu":
+        lacking.append(f"a GPU for each rank, not {world.topology}")
     if len(group.devices) > 1:
         lacking.append("a process for each rank (torchrun, and World.from_process_group())")
     if group.size != world.size:
@@ -95,9 +94,8 @@ class Gin(Transport):
             rank = group.local_ranks[0]
             with _typed_errors("to make a communicator"):
                 own = nccl.get_unique_id().as_bytes.hex() if rank == 0 else None
-                name = nccl.UniqueId.from_bytes(
-                    bytes.fromhex(world.rendezvous("NCCL's id", own)[0])
-                )
+                first = world.rendezvous("NCCL's id", own)[0]
+                name = nccl.UniqueId.from_bytes(bytes.fromhex(first))
                 self._comm = nccl.Communicator.init(group.size, rank, name)
             try:
                 _require_everywhere(group, self._lacking_network())

@@ -32,9 +32,8 @@ def _exchange(sentinel: bool, trial: Trial) -> list[Setting]:
     names, numbers = module.moe_a2a_get_metainfo_index_pairs()
     known = {str(k).removeprefix("MOE_A2A_"): int(v) for k, v in zip(names, numbers, strict=True)}
     layout, rows = torch.empty(known["NUM_METAINFO_FIELDS"], dtype=torch.int64), ranks * x[0].nbytes
-    nbytes = (
-        rows + 8 * ranks * tokens * top_k + known["MAX_PAYLOADS"] * known["WORKSPACE_ALIGNMENT"]
-    )
+    padding = known["MAX_PAYLOADS"] * known["WORKSPACE_ALIGNMENT"]
+    nbytes = rows + 8 * ranks * tokens * top_k + padding
     offsets = tvm_ffi.from_dlpack(layout)
     module.moe_a2a_get_workspace_layout(ranks, tokens, top_k, nbytes, rows, 0, 0, False, offsets)
     if sentinel:
@@ -45,9 +44,8 @@ def _exchange(sentinel: bool, trial: Trial) -> list[Setting]:
     workspace = tvm_ffi.from_dlpack(memory)
     for rank in range(ranks):
         module.moe_a2a_initialize(workspace, offsets, rank, ranks)
-    start = int(
-        layout[known[f"{'SENTINEL_RECV' if sentinel else 'DISPATCH_PAYLOAD'}_OFFSET_INDEX"]]
-    )
+    region = "SENTINEL_RECV" if sentinel else "DISPATCH_PAYLOAD"
+    start = int(layout[known[f"{region}_OFFSET_INDEX"]])
     layout[known["COMBINE_INPUT_OFFSET_INDEX"]] = start  # the combine reads what has arrived
     arrived = memory[:, start : start + rows].view(x[0].dtype).unflatten(1, (ranks, tokens, hidden))
     payloads = list(map(tvm_ffi.from_dlpack, arrived))

@@ -81,11 +81,9 @@ def _nccl(trial: Trial) -> list[Setting]:
         raise Unavailable("It needs a GPU for each rank.")
     if not dist.is_nccl_available():
         raise Unavailable("This build of torch has no NCCL.")
-    return [
-        _in_one_process(trial)
-        if group is None
-        else through_process_group(trial, _nccl_group(group))
-    ]
+    if group is None:
+        return [_in_one_process(trial)]
+    return [through_process_group(trial, _nccl_group(group))]
 
 
 def _symmetric_memory(trial: Trial) -> list[Setting]:
