@@ -45,9 +45,8 @@ class Placement:
         if self.slots % self.ranks:
             raise InvalidArgument(f"{self.slots} slots do not divide among {self.ranks} ranks.")
         self.slots_per_rank = self.slots // self.ranks
-        most = require_integer(
-            "experts", MAX_EXPERTS if experts is None else experts, 1, MAX_EXPERTS
-        )
+        most = MAX_EXPERTS if experts is None else experts
+        most = require_integer("experts", most, 1, MAX_EXPERTS)
         for layer, slot in np.argwhere(~np.isin(table, np.arange(most)))[:1]:
             raise InvalidArgument(
                 f"Slot {slot} of layer {layer} holds {table[layer, slot]:g}, which is not an "
@@ -164,9 +163,8 @@ def _imbalance(of_ranks: Floats) -> Floats:
 
 
 def require_room(experts: int, ranks: int, slots_per_rank: int) -> None:
-    slots = require_integer("ranks", ranks, 1) * require_integer(
-        "slots_per_rank", slots_per_rank, 1
-    )
+    ranks = require_integer("ranks", ranks, 1)
+    slots = ranks * require_integer("slots_per_rank", slots_per_rank, 1)
     if slots < experts:
         raise InvalidArgument(
             f"Too few slots: {ranks} ranks of {slots_per_rank} make {slots}, for {experts} "

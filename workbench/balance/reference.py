@@ -33,10 +33,8 @@ class Routes:
         shares = torch.zeros(slots.shape, dtype=torch.float64)
         shares[:-1][taken] = 0 if placement.shares is None else placement.shares[layer, by_expert]
         shares[-1, 0] = 1
-        self._slots, self._ends = (
-            slots.to(device),
-            (shares.cumsum(1) * SHARE_STEPS).round().to(device),
-        )
+        self._slots = slots.to(device)
+        self._ends = (shares.cumsum(1) * SHARE_STEPS).round().to(device)
         self._replicas = torch.cat([replicas, torch.ones(1).long()]).to(device)
 
     def __call__(self, expert_ids: Tensor, offset: int = 0, ranks: int = 1) -> Tensor:

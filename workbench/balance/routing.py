@@ -26,9 +26,8 @@ _WEIGHTED = 1 << 15
 _MAX_BLOCKS = 32  # each reads all the ids before its own
 
 _UPLOADED: WeakKeyDictionary[Placement, dict[torch.device, Tensor]] = WeakKeyDictionary()
-_CAPTURED: WeakKeyDictionary[Group, set[Placement]] = (
-    WeakKeyDictionary()
-)  # graphs read their tables
+# Captured graphs read these placements' tables.
+_CAPTURED: WeakKeyDictionary[Group, set[Placement]] = WeakKeyDictionary()
 
 
 @operation
@@ -63,9 +62,8 @@ def route(
 def _route(
     group: Group, named: Named, first: bool, last: bool, kernel: Kernel | None, **options: Any
 ) -> None:
-    Router.of(group, named, **options).launch(
-        named["expert_ids"], named["out"], first, last, kernel
-    )
+    router = Router.of(group, named, **options)
+    router.launch(named["expert_ids"], named["out"], first, last, kernel)
 
 
 def slots_like(group: Group, ids: list[Tensor], out: Tensors | None) -> list[Tensor]:
@@ -94,16 +92,11 @@ def routed_by(
     if statistics is None:
         return read, {}, options
     wanted = placement.experts, group.devices
-    if (
-        not isinstance(statistics, Statistics)
-        or (statistics.experts, statistics.group.devices) != wanted
-    ):
+    is_statistics = isinstance(statistics, Statistics)
+    if not is_statistics or (statistics.experts, statistics.group.devices) != wanted:
         raise InvalidArgument(f"statistics must be a Statistics of {wanted[0]} experts, here.")
-    return (
-        read,
-        {"count": statistics.count, "load": statistics.load},
-        options | {"decay": statistics.decay},
-    )
+    written = {"count": statistics.count, "load": statistics.load}
+    return read, written, options | {"decay": statistics.decay}
 
 
 def routing_tables(placement: Placement) -> Tensor:
@@ -183,13 +176,8 @@ class Router(NamedTuple):
     def arguments(self, first: bool, last: bool) -> dict[str, Any]:
         """Those that every kernel which routes has."""
         offset = list(self.group.local_ranks) if self.offset_by_rank else 0
-        step = {
-            "placement": self.tables,
-            "offset": offset,
-            "first": bool(first),
-            "last": bool(last),
-        }
-        return step | vars(self.counting)
+        chunk = {"first": bool(first), "last": bool(last)}
+        return {"placement": self.tables, "offset": offset, **chunk, **vars(self.counting)}
 
     def launch(
         self,

@@ -114,6 +114,7 @@ def read_nccl_tests(
         if value is not None and not (isinstance(value, str) and value):
             raise InvalidArgument(f"{argument} must be a non-empty string, not {value!r}.")
     text = read_text(as_path(path), MAX_FILE_BYTES)
+    experiment = experiment and spell_operation(experiment)
     records: list[dict[str, Any]] = []
     notes: list[str] = []
     for run in _split_runs(text):
@@ -129,9 +130,7 @@ def read_nccl_tests(
             continue
         number = records[-1]["run"] + 1 if records else 0
         where = f"{path}, run {number}"
-        operation, size = _identify(
-            run, experiment and spell_operation(experiment), ranks, where, notes
-        )
+        operation, size = _identify(run, experiment, ranks, where, notes)
         device = ", ".join(dict.fromkeys(name for _, name in run.devices.values())) or "unknown"
         head = {"experiment": operation, "contender": name or run.contender}
         tail = {"device": device, "topology": run.topology, "run": number}
@@ -173,11 +172,8 @@ def _why_no_rows(text: str) -> str:
                 f"line {number} is {line[:100]!r}, which is not the layout of nccl-tests (size, "
                 "count, type, time, algbw and busbw, as plain numbers between spaces)"
             )
-    if (
-        header < len(lines)
-        or re.search("# Using devices|nThread", text)
-        or any(map(_ROW.search, lines))
-    ):
+    has_started = header < len(lines) or re.search("# Using devices|nThread", text)
+    if has_started or any(map(_ROW.search, lines)):
         return "the run ended before it finished a row"
     if not text.strip():
         return "it is empty"

@@ -29,9 +29,8 @@ def read_document(path: Path) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidArgument(
-            f"{path} is not JSON ({error if text.strip() else 'empty'})."
-        ) from None
+        cause = error if text.strip() else "empty"
+        raise InvalidArgument(f"{path} is not JSON ({cause}).") from None
 
 
 def entry(path: Path, document: Any, key: str) -> Any:

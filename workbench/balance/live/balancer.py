@@ -105,11 +105,10 @@ class Balancer:
             boxes = [layer.mailboxes[number].words for layer in self.layers]
             for is_mover in (False, True):
                 arguments = is_mover, len(boxes), *boxes
-                self.threads.append(
-                    host.HostThread(
-                        self.group, "weight_mover", arguments, index=served[0], tensors=weights
-                    )
+                thread = host.HostThread(
+                    self.group, "weight_mover", arguments, index=served[0], tensors=weights
                 )
+                self.threads.append(thread)
         self._replanner = Replanner(
             self.group, self.layers, self._policy, self._load_aware, self.interval
         )

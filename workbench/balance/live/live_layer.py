@@ -47,7 +47,7 @@ class BalancedLayer:
         self.placement = self._replaced = placement
         self.moves = 0
         self._group, self._check, self._in_step = group, check, False
-        devices, table = group.devices, routing_tables(placement)[0]
+        devices, experts, table = group.devices, placement.experts, routing_tables(placement)[0]
         self._stored = [host.pinned(group, w.shape, w.dtype, "experts") for w in weights]
         for stored, given in zip(self._stored, weights, strict=True):
             stored.copy_(given.detach())
@@ -58,23 +58,18 @@ class BalancedLayer:
         self.memory = [memory for memory, _ in allocations]
         self._tables = [views[0] for _, views in allocations]
         self.weights = [tuple(views[1:]) for _, views in allocations]
-        self.signal = Signal(group)
+        self.signal = signal = Signal(group)
         # With this decay the load is, softly, that of the last window.
-        self.statistics = Statistics(group, placement.experts, decay=1 - 1 / interval)
-        self._loads = host.pinned(group, (len(devices), placement.experts), torch.float32, "loads")
-        sizes = placement.experts, placement.slots
-        counting = Counting(
-            self.signal.enabled, self.statistics.count, self.statistics.load, self.statistics.decay
-        )
-        self._router = Router(group, self._tables, *sizes, True, counting)
-        self.signal.cargo = Cargo(
-            self.memory, self.statistics.load, list(self._loads), placement.experts, interval
-        )
+        self.statistics = statistics = Statistics(group, experts, decay=1 - 1 / interval)
+        self._loads = host.pinned(group, (len(devices), experts), torch.float32, "loads")
+        counting = Counting(signal.enabled, statistics.count, statistics.load, statistics.decay)
+        self._router = Router(group, self._tables, experts, placement.slots, True, counting)
+        signal.cargo = Cargo(self.memory, statistics.load, list(self._loads), experts, interval)
         self._served = ranks_by_device(group)
         self.mailboxes = [
             Mailbox(
                 group,
-                [self.signal.memory[index] for index in served],
+                [signal.memory[index] for index in served],
                 [self.memory[index] for index in served],
                 placement.slots_per_rank * len(weights) + 1,
                 interval,

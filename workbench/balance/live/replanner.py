@@ -76,14 +76,12 @@ class Replanner:
             [layer.window(), layer.window_loads().tolist()] if self._is_ready(number) else None
             for number, layer in enumerate(self._layers)
         ]
-        reports = self._processes.rendezvous(
-            "the balancer's loads", None if self._stopping.is_set() else own
-        )
+        report = None if self._stopping.is_set() else own
+        reports = self._processes.rendezvous("the balancer's loads", report)
         if None in reports:
             return False
-        ready = {
-            number: news for number, news in enumerate(zip(*reports, strict=True)) if all(news)
-        }
+        by_layer = zip(*reports, strict=True)
+        ready = {number: news for number, news in enumerate(by_layer) if all(news)}
         for number, news in ready.items():
             history = self._history[number]
             history.append(np.sum([loads for _, loads in news], 0))
@@ -111,10 +109,8 @@ class Replanner:
                 new = new.with_shares(history[-1]) if self._load_aware else new
                 if encoded(new) != encoded(old):
                     own.append([number, encoded(new)])
-        planned = (
-            each for part in processes.rendezvous("the balancer's plans", own) for each in part
-        )
-        return {number: decoded(self._group, *placement) for number, placement in planned}
+        parts = processes.rendezvous("the balancer's plans", own)
+        return {number: decoded(self._group, *new) for part in parts for number, new in part}
 
     def _agree(self, numbers: list[int], window: int) -> dict[int, int]:
         """The first iteration at which each of these layers changes."""

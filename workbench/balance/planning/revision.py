@@ -81,9 +81,8 @@ class _State:
     def best_swap(self) -> Change:
         """Two slots on different ranks of a node trade experts."""
         errors = np.square(self.loads).sum(1)[self.rank]
-        worst = np.argsort(-errors, kind="stable")[
-            : max(_MAX_CANDIDATES // 4, self.rank.searchsorted(1))
-        ]
+        candidates = max(_MAX_CANDIDATES // 4, self.rank.searchsorted(1))
+        worst = np.argsort(-errors, kind="stable")[:candidates]
         sizes = (self.vectors / self.replicas[:, None])[self.expert]
         # Giving x and taking y changes the cost by 2 (x - y) . (their load - our load + x - y).
         pull = sizes - self.loads[self.rank]
@@ -91,9 +90,8 @@ class _State:
         gains = 2 * (sizes[worst] @ pull.T + pull[worst] @ sizes.T - own[worst, None] - own)
         moves = self.unmoved[worst, None] + self.unmoved
         present = self.holds > 0
-        barred = (
-            present[self.rank[worst]][:, self.expert] | present.T[self.expert[worst]][:, self.rank]
-        )
+        barred = present[self.rank[worst]][:, self.expert]
+        barred |= present.T[self.expert[worst]][:, self.rank]
         barred |= (self.node[worst, None] != self.node) | (moves > self.moves_left)
         gain, first, second = _best(gains, moves, barred)
         slots = [int(worst[first]), second]

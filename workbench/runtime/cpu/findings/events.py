@@ -68,21 +68,14 @@ def activity_in(lists: Any, launches: list[Queued], races: Sequence[Race]) -> li
         heading = access.where + (f", block {access.block}" if access.instruction else "")
         if access.during and racing[0].call != racing[1].call and access.instruction:
             heading += f", {access.during.rpartition(', ')[2]}"
-        before, after = (
-            _steps(
-                [e for e in events if (e["step"] < access.step) == early], launches, column, heading
-            )
-            for early in (True, False)
-        )
+        earlier = [event for event in events if event["step"] < access.step]
+        later = [event for event in events if event["step"] >= access.step]
+        before, after = (_steps(part, launches, column, heading) for part in (earlier, later))
         most_before, most_after = (_BETWEEN, _OUTSIDE) if column else (_OUTSIDE, _BETWEEN)
         shown += [*before[-most_before:], _racing(access, column, heading), *after[:most_after]]
     # Two threads of one block have steps in common.
-    shown = list(
-        {
-            (each.races and each.column, each.first, each.action): each for each in reversed(shown)
-        }.values()
-    )
-    return sorted(shown, key=lambda each: each.first)
+    once = {(each.races and each.column, each.first, each.action): each for each in reversed(shown)}
+    return sorted(once.values(), key=lambda each: each.first)
 
 
 def _racing(access: Access, column: int, heading: str) -> Activity:

@@ -13,9 +13,8 @@ _PRIVATE = (".param", ".local")
 def _loops(code: list[Instruction]) -> list[tuple[int, int]]:
     """Stretches from a label to the last branch back to it. Those that overlap are one."""
     merged: list[tuple[int, int]] = []
-    for first, last in sorted(
-        (target, pc) for pc, each in enumerate(code) for target in each.targets if target <= pc
-    ):
+    back = ((target, pc) for pc, each in enumerate(code) for target in each.targets if target <= pc)
+    for first, last in sorted(back):
         if merged and first <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(merged[-1][1], last)
         else:
@@ -26,6 +25,11 @@ def _loops(code: list[Instruction]) -> list[tuple[int, int]]:
 def _is_load(instruction: Instruction) -> bool:
     opcode = instruction.opcode
     return opcode.startswith(_LOADS) and not any(space in opcode for space in _PRIVATE)
+
+
+def _may_be_read_back(opcode: str) -> bool:
+    is_shared_word = opcode.startswith("st.") and ".shared" in opcode and ".v" not in opcode
+    return is_shared_word or opcode.startswith(("st.param", "st.local"))
 
 
 def mark_polls(code: list[Instruction], is_kernel: bool) -> None:
@@ -39,11 +43,7 @@ def mark_polls(code: list[Instruction], is_kernel: bool) -> None:
                 writers[register].append(each)
             if each.opcode.startswith(("bra", "exit", "ret", "trap")):
                 steering.append(each.guard)
-            elif each.opcode.startswith(("st.param", "st.local")) or (
-                each.opcode.startswith("st.")
-                and ".shared" in each.opcode
-                and ".v" not in each.opcode
-            ):
+            elif _may_be_read_back(each.opcode):
                 steering += each.inputs[2:]  # it may come back as a condition
         while steering:
             for each in writers.pop(steering.pop(), ()):

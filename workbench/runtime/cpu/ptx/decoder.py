@@ -140,14 +140,8 @@ class Decoder:
         words += len(operands), *operands, len(code)
         for each, opcode in zip(code, opcode_at, strict=True):
             guard = 2 * each.guard + each.negated
-            words += (
-                opcode,
-                len(each.outputs),
-                len(each.inputs),
-                guard,
-                int(each.polls),
-                each.first_use,
-            )
+            words += opcode, len(each.outputs), len(each.inputs)
+            words += guard, int(each.polls), each.first_use
         return Table(
             words,
             list(opcodes),

@@ -227,9 +227,8 @@ class FunctionDecoder:
             return [known]
         if text[0] == "[":
             return self._address("".join(text[1:-1].split()))
-        return [
-            self._value(each) for each in re.split(r"\s*[,|]\s*", re.sub(r"[{}]", "", text).strip())
-        ]
+        parts = re.split(r"\s*[,|]\s*", re.sub(r"[{}]", "", text).strip())
+        return [self._value(each) for each in parts]
 
     def _register(self, name: str) -> int:
         """Its number, or 0."""
@@ -238,9 +237,8 @@ class FunctionDecoder:
             if name in scope:
                 return scope[name] if isinstance(scope[name], int) else 0
             if family in scope:
-                return int(
-                    scope[family].get(name) or scope[family].setdefault(name, self._new_register())
-                )
+                members: dict[str, int] = scope[family]
+                return members.get(name) or members.setdefault(name, self._new_register())
         return 0
 
     def _value(self, text: str) -> int:
