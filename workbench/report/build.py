@@ -16,11 +16,12 @@ from tqdm import tqdm
 
 from workbench.bench.progress import QUIET
 from workbench.formats.parameters import parse_yaml
-from workbench.formats.results import RESULTS_PREFIX, STORED_INFIX, load_results, read_text
+from workbench.formats.results import RESULTS_PREFIX, STORED_INFIX, load_results
 from workbench.report import notebooks, pages
 from workbench.report.runner import Runner, core_count, uninterrupted
 from workbench.runtime.cpu import native
 from workbench.runtime.errors import CompileError, InvalidArgument
+from workbench.runtime.files import read_text
 from workbench.runtime.tensors import require_integer
 from workbench.runtime.world import resolve_backend
 

@@ -14,10 +14,9 @@ from typing import Any
 
 import nbformat
 
-from workbench.formats.results import read_text
 from workbench.runtime.children import environment
 from workbench.runtime.errors import InvalidArgument
-from workbench.runtime.files import INSTALLED, NOTEBOOKS, replacing
+from workbench.runtime.files import INSTALLED, NOTEBOOKS, read_text, replacing
 from workbench.runtime.jit import nvcc
 from workbench.view.article import assigned_names
 
