@@ -52,7 +52,7 @@ def _export(name: str, world: wb.World, folder: Path) -> Path:
     return Path(kernel.export(world, *arguments, to=folder).example)
 
 
-def _call_in_package(name: str, world: wb.World) -> Callable[[], object]:
+def call_in_package(name: str, world: wb.World) -> Callable[[], object]:
     """With the example's arguments."""
     if name not in SIZES:
         kernel, arguments = _pull(world)
@@ -71,7 +71,7 @@ def _in_package(name: str) -> dict[str, Any]:
     times, earlier = [], []
     for _ in range(PLACES):
         with wb.World(RANKS, backend="cuda") as world:
-            call = _call_in_package(name, world)
+            call = call_in_package(name, world)
             with recording(world) as launched:
                 call()
             times.append(Timed(world, call, "graph", rank_streams=True, calls=CALLS).probe(3))

@@ -7,8 +7,10 @@ import torch
 from typer.testing import CliRunner
 
 import workbench as wb
+from reports import exported
 from workbench.cli.main import app
 from workbench.runtime.jit import nvcc
+from workbench.runtime.launch.plan import recording
 
 # Small, so that each has few builds.
 SIZES = {
@@ -105,6 +107,16 @@ def test_on_a_gpu_an_example_gives_the_packages_bits(operation, tmp_path, with_n
             export_pull(world, tmp_path)
     done = subprocess.run([build(tmp_path), "20"], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 and SAME_BITS in done.stdout and "us a call" in done.stdout
+
+
+@pytest.mark.parametrize("operation", [*SIZES, "pull"])
+def test_the_benchmark_of_the_examples_makes_each_ones_launches(operation, monkeypatch):
+    monkeypatch.setattr(exported, "ROWS", 3)
+    sizes = {name: each for name, each in SIZES.get(operation, {}).items() if name != "dtype"}
+    monkeypatch.setattr(exported, "SIZES", {operation: sizes} if sizes else {})
+    with wb.World(2, backend="cpu") as world, recording(world) as launched:
+        exported.call_in_package(operation, world)()
+    assert len(launched) == (2 if operation == "moe_exchange" else 1)
 
 
 def test_each_size_gets_the_launch_that_the_package_would_make(tmp_path):

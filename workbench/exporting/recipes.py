@@ -59,7 +59,8 @@ class Recipe:
         for name, number in self.numbers.items():
             named[name] = number.values if len(set(number.values)) > 1 else number.values[0]
         for function in self.functions.values():
-            named |= {name: self.views[view].tensors for name, view in self.example_views.items()}
+            for name in self.example_views.keys() & function.parameters:
+                named[name] = self.views[self.example_views[name]].tensors  # of an earlier call
             function.run({name: named[name] for name in function.parameters})
 
 
