@@ -96,7 +96,7 @@ def _built(example: Path) -> Path:
 
 
 def measure() -> pd.DataFrame:
-    """Both times are means over places of the workspace, which move a short call's by a tenth."""
+    """Both times are means over places of the workspace, which can move a call's by a tenth."""
     names, rows = [*SIZES, "pull"], []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         programs = []
