@@ -1,4 +1,4 @@
-"""Times each exported example beside the package's own calls, on a GPU, and stores that."""
+"""Times each exported example beside the package's own calls, on a GPU."""
 
 import re
 import statistics
@@ -17,13 +17,12 @@ from workbench.bench.environment import measured_table
 from workbench.bench.timer import Timed
 from workbench.exporting import recipes
 from workbench.exporting.example import CHECKED_SIZE
-from workbench.runtime.files import REFERENCE_RESULTS
 from workbench.runtime.jit import nvcc
 from workbench.runtime.jit.code_hash import code_hashes
 from workbench.runtime.launch.plan import recording
 
 RANKS, ROWS, CALLS = 2, 16, 200
-PLACES = 16  # of the workspace, as in kernels/export/example.cu.j2
+ADDRESSES = 16  # of the workspace, as in kernels/export/example.cu.j2
 SIZES: dict[str, dict[str, Any]] = {
     "all_reduce": {"hidden": 7168, "max_tokens": ROWS},
     "all_reduce_rmsnorm": {"hidden": 7168, "max_tokens": ROWS},
@@ -69,7 +68,7 @@ def call_in_package(name: str, world: wb.World) -> Callable[[], object]:
 
 def _in_package(name: str) -> dict[str, Any]:
     times, earlier = [], []
-    for _ in range(PLACES):
+    for _ in range(ADDRESSES):
         with wb.World(RANKS, backend="cuda") as world:
             call = call_in_package(name, world)
             with recording(world) as launched:
@@ -88,35 +87,32 @@ def _tool(*command: str | Path) -> str:
     return printed
 
 
-def _built(example: Path) -> Path:
+def build(example: Path, *sources: Path, arch: str = "native") -> tuple[Path, str]:
+    """The program, and what nvcc printed."""
     compiler, program = Path(nvcc.require_nvcc()), example.with_suffix("")
     libraries = f"-L{compiler.parents[1] / 'lib'}"  # where NVIDIA's wheel keeps the runtime
-    _tool(compiler, "-std=c++17", "-arch=native", libraries, example, "-o", program)
-    return program
+    flags = "-std=c++17", f"-arch={arch}", libraries
+    return program, _tool(compiler, *flags, example, *sources, "-o", program)
+
+
+def _in_example(program: Path) -> dict[str, float]:
+    printed = _tool(program, str(CALLS), str(ROWS))
+    ((mean, least, most),) = re.findall(r"(\S+) us a call, from (\S+) to (\S+)", printed)
+    return {"latency_us": float(mean), "least_us": float(least), "most_us": float(most)}
 
 
 def measure() -> pd.DataFrame:
-    """Both times are means over places of the workspace, which can move a call's by a tenth."""
+    """Both times are means over workspace addresses, since the address can move one by a tenth."""
     names, rows = [*SIZES, "pull"], []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         programs = []
         for name in names:
             with wb.World(RANKS, backend="cuda") as world:
-                programs.append(pool.submit(_built, _export(name, world, Path(folder, name))))
+                programs.append(pool.submit(build, _export(name, world, Path(folder, name))))
         where = {"ranks": RANKS, "device": world.device_name, "topology": world.topology}
-        for name, program in zip(names, [each.result() for each in programs], strict=True):
+        for name, (program, _) in zip(names, [each.result() for each in programs], strict=True):
             same_bits = "all bits are the package's" in _tool(program)
-            printed = _tool(program, str(CALLS), str(ROWS))
-            (times,) = re.findall(r"(\S+) us a call, from (\S+) to (\S+)", printed)
-            example = dict(
-                zip(("latency_us", "least_us", "most_us"), map(float, times), strict=True)
-            )
             row = {"experiment": name, "correct": same_bits, "algbw": None, "busbw": None, **where}
-            rows.append({**row, "contender": "example", **example, "mode": "graph"})
+            rows.append({**row, "contender": "example", **_in_example(program), "mode": "graph"})
             rows.append({**row, "contender": "workbench", **_in_package(name), "mode": "graph"})
     return measured_table(rows)
-
-
-if __name__ == "__main__":
-    wb.save_results(table := measure(), REFERENCE_RESULTS / "exported.json")
-    print(table[["experiment", "contender", "correct", "latency_us", "least_us", "most_us"]])

@@ -16,6 +16,7 @@ import typer
 import yaml
 
 import workbench as wb
+from reports import exported
 from workbench.estimates import model_errors
 from workbench.formats.latency_table import read_latencies
 from workbench.runtime.files import REFERENCE_RESULTS, write_text
@@ -132,6 +133,10 @@ def errors_of_estimates(run: Run) -> None:
         print(f"{name}: {group['error']:.1%}, and the naive guess {group['naive_error']:.1%}")
 
 
+def exported_examples(run: Run) -> None:
+    run.save("exported", exported.measure())
+
+
 def tuning(run: Run, ranks: Sequence[int] = (2, 4, 8)) -> None:
     study = _tuning_study(ranks)
     # How long it took says more of the host and its cache than of the search.
@@ -161,6 +166,7 @@ AREAS: dict[str, dict[str, Job]] = {
 AREAS["comparison"]["comparison_plot"] = comparison_plot
 AREAS["balance"] |= {"expert_time": expert_time, "spare_slots": spare_slots, "imbalance": imbalance}
 AREAS |= {"tuning": {"tuning": tuning}, "estimates": {"model_errors": errors_of_estimates}}
+AREAS["export"] = {"exported": exported_examples}
 NEEDS = dict.fromkeys(("expert_time", "spare_slots", "imbalance"), "loads")
 NEEDS["model_errors"] = "latencies"
 

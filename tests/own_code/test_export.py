@@ -1,6 +1,5 @@
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from typer.testing import CliRunner
 import workbench as wb
 from reports import exported
 from workbench.cli.main import app
-from workbench.runtime.jit import nvcc
 from workbench.runtime.launch.plan import recording
 
 # Small, so that each has few builds.
@@ -44,10 +42,8 @@ def export_pull(world, folder, source=PULL, **options):
 
 
 def build(folder, *more):
-    compiler, program = Path(nvcc.require_nvcc()), folder / "example"
-    libraries = f"-L{compiler.parents[1] / 'lib'}"  # where NVIDIA's wheel keeps the runtime
-    words = "-std=c++17", "-arch=sm_90", libraries, folder / "example.cu", *more, "-o", program
-    assert nvcc.tool(compiler, *words) == (0, "")
+    program, warnings = exported.build(folder / "example.cu", *more, arch="sm_90")
+    assert warnings == ""
     return program
 
 
@@ -55,9 +51,8 @@ def build(folder, *more):
 def test_an_example_passes_the_check_with_the_packages_bits(
     operation, tmp_path, with_nvcc, monkeypatch
 ):
-    monkeypatch.setattr(
-        "workbench.exporting.example.CHECKED_SIZE", 19
-    )  # past a header's first branches
+    # Past a header's first branches.
+    monkeypatch.setattr("workbench.exporting.example.CHECKED_SIZE", 19)
     files = wb.export(operation, tmp_path, ranks=2, backend="cpu", **SIZES[operation])
     assert not re.search(rf'#include "(?!{operation}\.cuh)', files.header.read_text())
     assert SAME_BITS in wb.check(files.example, gpus=2, schedules=1).require().output

@@ -85,8 +85,8 @@ def plot_against_peers(races: Sequence[Race]) -> Plot:
     figure.legend(lines, labels, loc="outside upper center", ncols=len(lines), frameon=False)
     first = races[0].tables[0]
     figure.caption(
-        f"{measured_on(first)}. {how_timed(first)} The peer's "
-        "best setting is the orange line, and a point that we lose has a red ring."
+        f"{measured_on(first)}. {how_timed(first)} "
+        "The peer's best setting is the orange line, and a point that we lose has a red ring."
     )
     return figure
 

@@ -58,7 +58,7 @@ class Plot(Figure):
     def of_panels(
         count: int, label: str, legend_inches: float = 1.9, sharey: bool = True
     ) -> tuple["Plot", list[Axes]]:
-        """With `count` axes in rows, each of which has the y axis's `label`."""
+        """With `count` axes in rows. The first of each row has the y axis's `label`."""
         columns = 2 if count == 4 else min(count, 3)
         rows = math.ceil(count / columns)
         figure = Plot(max(3.7 * columns, 6.5) + legend_inches, 3 * rows + 1)
